@@ -1,0 +1,1 @@
+"""An OpenAI-compatible LLM server for machines without NVIDIA GPUs."""

@@ -1,0 +1,1 @@
+"""The `cpu` back end: a decoder on Octavo's own kernels."""

@@ -1,0 +1,41 @@
+"""A model's entry in the disk cache: finding it, and reading it."""
+
+from pathlib import Path
+
+import msgspec
+
+from octavo.backends.cpu.architecture import Architecture
+from octavo.backends.cpu.weights import Weights
+from octavo.models.description import Model
+from octavo.models.store import code_digest, ensure_entry
+from octavo.settings import Settings
+
+SERVED = "weights"
+MEASUREMENTS_FILE = "measurements.json"
+
+_MADE_BY = (
+    *("architecture", "checkpoint", "entry", "guard", "packing", "prepare", "quantize", "weights"),
+    *("kernels/layout", "kernels/cache", "../../simd/tiles"),
+)
+
+
+class Guarded(msgspec.Struct, frozen=True):
+    bf16_layers: list[int]
+    kl: float  # from the bf16 model, on the built-in text
+
+
+class Measurements(msgspec.Struct, frozen=True):
+    weights: Guarded
+    auto_cache: Guarded
+    cache_kl: dict[str, float]  # of each format in every layer
+
+
+def open_entry(
+    settings: Settings, model: Model, arch: Architecture, weights: str, threads: int
+) -> tuple[Weights, Measurements]:
+    key = weights, code_digest(Path(__file__).parent / f"{name}.py" for name in _MADE_BY)
+    builder = "octavo.backends.cpu.prepare:build"
+    job = model, arch, weights, threads, settings.cache_dir
+    folder = ensure_entry(settings, model.source, f"cpu-{weights}", key, builder, *job)
+    measured = msgspec.json.decode((folder / MEASUREMENTS_FILE).read_bytes(), type=Measurements)
+    return Weights.open(folder, SERVED), measured

@@ -1,0 +1,1 @@
+"""The compiled forward pass. `step.run_step` is the way in."""

@@ -1,0 +1,22 @@
+"""Non-linear functions of a vector."""
+
+import math
+
+from octavo.simd.compiler import inline
+from octavo.simd.vector import Vector, exp2
+
+LOG2_E = math.log2(math.e)
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+
+
+@inline
+def gate(x: Vector, gelu: int) -> Vector:
+    """SiLU, or GELU in its tanh form: both are x times a sigmoid."""
+    inner = x * (x * x * (0.044715 * _GELU_SLOPE) + _GELU_SLOPE) if gelu else x
+    return x / (exp2(inner * -LOG2_E) + 1.0)
+
+
+@inline
+def soft_cap(x: Vector, cap: float) -> Vector:
+    """cap * tanh(x / cap)"""
+    return cap - (2 * cap) / (exp2(x * (2 * LOG2_E / cap)) + 1.0)

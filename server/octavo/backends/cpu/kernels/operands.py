@@ -1,0 +1,94 @@
+"""Turning vectors into operands of the matrix product, and multiplying them, in any format."""
+
+import numpy as np
+
+from octavo.backends.cpu.kernels.layout import INT8, INT16, Record
+from octavo.simd.compiler import inline, kernel
+from octavo.simd.memory import store_float, store_short
+from octavo.simd.minifloats import store_bfloat16
+from octavo.simd.target import TARGET
+from octavo.simd.tiles import (
+    Bfloat16Product,
+    Int8Product,
+    Int16Product,
+    multiply_bfloat16,
+    multiply_int8,
+    multiply_int16,
+)
+from octavo.simd.vector import (
+    VECTOR_BYTES,
+    Vector,
+    absolute,
+    hadamard,
+    half_totals,
+    largest,
+    load,
+    maximum,
+    nearest_integer,
+    store,
+    store_int8,
+    store_int16,
+    swap_neighbours,
+)
+
+_PRODUCTS = Int8Product, Int16Product, Bfloat16Product
+OPERAND_BYTES = tuple(product.operand_bytes for product in _PRODUCTS)
+PANEL_BYTES = tuple(product.steps * VECTOR_BYTES for product in _PRODUCTS)
+NATIVE_BFLOAT16 = TARGET.bfloat16
+
+_PER_PAIR = np.float32(1 / Int8Product.pair_limit)
+_PER_NORM = np.float32(1 / Int8Product.input_norm_limit)
+_INT8_SCALE, _INT8_TOTALS = Int8Product.scale_offset, Int8Product.totals_offset
+_PER_INT16, _INT16_SCALE = np.float32(1 / Int16Product.input_limit), Int16Product.scale_offset
+ONE, TINY = np.float32(1), np.float32(1e-30)
+
+
+@inline
+def at_least(number: Vector, floor: Vector) -> Vector:
+    """Unlike `max`, keeps a NaN, which must reach the logits to be noticed."""
+    return floor if number < floor else number
+
+
+@inline
+def write_operand(number_format: int, target: int, x: Vector) -> None:
+    """For INT16 and BFLOAT16."""
+    if number_format == INT16:
+        scale = at_least(largest(absolute(x)) * _PER_INT16, TINY)
+        store_int16(target, x * (ONE / scale))
+        store_float(target + _INT16_SCALE, scale)
+    elif NATIVE_BFLOAT16:
+        store_bfloat16(target, x)
+    else:
+        store(target, x)
+
+
+@kernel
+def write_input(matrix: Record, operands: int, group: int, row: int, rows: int, x: Vector) -> None:
+    """Make `x` one group of one row of the matrix's input."""
+    target = operands + (group * rows + row) * OPERAND_BYTES[matrix.format]
+    x *= load(matrix.input_gains + group * VECTOR_BYTES)
+    if matrix.format != INT8:
+        write_operand(matrix.format, target, x)
+        return
+    x = hadamard(x)
+    peak = largest(maximum(absolute(x), absolute(x + swap_neighbours(x))))
+    first, second = half_totals(x * x)
+    scale = at_least(np.sqrt(at_least(first, second)) * _PER_NORM, max(peak * _PER_PAIR, TINY))
+    x = nearest_integer(x * (ONE / scale))
+    store_int8(target, x)
+    store_float(target + _INT8_SCALE, scale)
+    first, second = half_totals(x)
+    store_short(target + _INT8_TOTALS, np.int16(first))
+    store_short(target + _INT8_TOTALS + 2, np.int16(second))
+
+
+@kernel
+def multiply(
+    number_format: int, sums: int, operands: int, rows: int, panel: int, prefetch_ahead: int
+) -> None:
+    if number_format == INT8:
+        multiply_int8(sums, operands, rows, panel, prefetch_ahead)
+    elif number_format == INT16:
+        multiply_int16(sums, operands, rows, panel, prefetch_ahead)
+    else:
+        multiply_bfloat16(sums, operands, rows, panel, prefetch_ahead)

@@ -1,0 +1,103 @@
+"""A whole forward pass in one call, shared among however many threads make that call.
+
+The pass is a series of phases, each a number of tasks. Threads claim tasks from a counter, so one
+that is late or descheduled just does less.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from octavo.backends.cpu.kernels.attention import attend
+from octavo.backends.cpu.kernels.layout import (
+    CHUNK_ROWS,
+    DOWN,
+    GATE_UP,
+    MATRICES_PER_LAYER,
+    OUTPUT,
+    QKV,
+    Decoder,
+    Scratch,
+    Step,
+)
+from octavo.backends.cpu.kernels.projections import (
+    copy_panel,
+    finish_gate,
+    finish_head,
+    normalize,
+    project,
+)
+from octavo.simd.compiler import entry, inline
+from octavo.simd.memory import at, increment, observe, sleep, spin
+from octavo.simd.tiles import WHOLE_TILES
+
+HEAD = MATRICES_PER_LAYER  # the role of the last matrix
+PHASES_PER_MATRIX = 2  # making its input, and multiplying
+_NORM_ROWS = 4
+# A wait longer than about one task means that another thread has lost its core: give up this one.
+_SPINS_BEFORE_SLEEP = 20_000
+_SLEEP_US = 50
+
+
+@inline
+def _ceil_divide(count: Any, size: Any) -> Any:
+    return (count + size - 1) // size
+
+
+@inline
+def _wait_for(finished: int, tasks: int) -> None:
+    spins = 0
+    while observe(finished) < tasks:
+        spins += 1
+        if spins < _SPINS_BEFORE_SLEEP:
+            spin()
+        else:
+            sleep(_SLEEP_US)
+
+
+@entry
+def run_step(decoder: Decoder, step: Step, scratch: Scratch) -> None:
+    shape, last = decoder.shape[0], len(decoder.matrices) - 1
+    for phase in range(len(step.progress)):
+        number, is_product = divmod(phase, PHASES_PER_MATRIX)
+        matrix, layer = decoder.matrices[number], number // MATRICES_PER_LAYER
+        role = HEAD if number == last else number % MATRICES_PER_LAYER
+        rows = len(step.logit_rows) if role == HEAD else len(step.positions)
+        operands, sums = at(step.operands, role), at(scratch.sums, 0)
+        width = shape.head_groups if role == QKV else 2 if role == GATE_UP else 1  # in panels
+        chunks = _ceil_divide(rows, CHUNK_ROWS)
+        chunk_rows = WHOLE_TILES * _ceil_divide(rows, WHOLE_TILES * max(chunks, 1))
+
+        if is_product:
+            tasks = matrix.panels // width * chunks
+        elif role == OUTPUT:
+            tasks = len(step.attention_runs) * shape.kv_heads
+        else:  # the gate has already made the down matrix's input
+            tasks = 0 if role == DOWN else _ceil_divide(rows, _NORM_ROWS)
+
+        claimed, finished = at(step.progress, phase, 0), at(step.progress, phase, 1)
+        task = increment(claimed)
+        while task < tasks:
+            if is_product:
+                unit, first = task // chunks, task % chunks * chunk_rows
+                count = min(chunk_rows, rows - first)
+                for n in range(width):
+                    panel = unit * width + n
+                    project(matrix, operands, rows, first, count, panel, at(scratch.sums, n))
+                if role == QKV:
+                    finish_head(decoder, step, scratch, layer, unit, first, count)
+                elif role == GATE_UP:
+                    finish_gate(decoder, step, scratch, number, unit, first, count)
+                else:
+                    target = step.logits if role == HEAD else step.branch
+                    cap = shape.logit_cap if role == HEAD else np.float32(0)
+                    copy_panel(at(target, first, unit), target.strides[0], sums, count, cap)
+            elif role == OUTPUT:
+                attend(decoder, step, scratch, layer, task)
+            else:
+                for row in range(task * _NORM_ROWS, min(rows, (task + 1) * _NORM_ROWS)):
+                    source = np.int64(step.logit_rows[row]) if role == HEAD else row
+                    normalize(decoder, step, number, operands, source, row, rows)
+            increment(finished)
+            task = increment(claimed)
+        _wait_for(finished, tasks)

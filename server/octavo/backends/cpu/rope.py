@@ -1,0 +1,78 @@
+"""Rotary position embeddings: each scaling method comes down to frequencies and a gain."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from octavo.errors import UnsupportedModel
+
+Frequencies = npt.NDArray[np.floating[Any]]
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: Frequencies  # radians per token, for each rotated pair
+    gain: float = 1.0
+
+
+def read_rope(parameters: dict[str, Any], head_size: int, may_be_partial: bool) -> Rope:
+    share = parameters.get("partial_rotary_factor") or 1.0
+    if share != 1 and not may_be_partial:
+        raise UnsupportedModel("the cpu back end has no partial RoPE for this family")
+    size = int(head_size * share)
+    plain = parameters["rope_theta"] ** -(np.arange(0, size, 2) / size)
+    match parameters["rope_type"]:
+        case "default":
+            return Rope(plain)
+        case "linear":
+            return Rope(plain / parameters["factor"])
+        case "llama3":
+            turns = plain * parameters["original_max_position_embeddings"] / math.tau
+            band = parameters["low_freq_factor"], parameters["high_freq_factor"]
+            return Rope(plain * np.interp(turns, band, (1 / parameters["factor"], 1)))
+        case "yarn" if parameters.get("factor"):
+            return _yarn(plain, parameters)
+        case other:
+            raise UnsupportedModel(f"the cpu back end has no {other} RoPE scaling")
+
+
+def _yarn(plain: Frequencies, parameters: dict[str, Any]) -> Rope:
+    factor, pairs = parameters["factor"], len(plain)
+
+    def pair_making(turns: float) -> float:
+        wavelength = parameters["original_max_position_embeddings"] / turns
+        return pairs * math.log(wavelength / math.tau, parameters["rope_theta"])
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    fast = pair_making(parameters.get("beta_fast") or 32)
+    slow = pair_making(parameters.get("beta_slow") or 1)
+    if parameters.get("truncate", True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
+    stretch = np.interp(np.arange(pairs), (fast, max(slow, fast + 1e-3)), (1, 1 / factor))
+    over, under = parameters.get("mscale"), parameters.get("mscale_all_dim")
+    usual = gain(over) / gain(under) if over and under else gain(1)
+    return Rope(plain * stretch, parameters.get("attention_factor") or usual)
+
+
+class Rotations:
+    """The cosines and signed sines that turn each pair of neighbouring lanes."""
+
+    def __init__(self, ropes: tuple[Rope, ...], width: int) -> None:
+        self._frequencies = np.zeros((len(ropes), width), np.float32)
+        self._gains = np.ones((len(ropes), 1, width), np.float32)
+        for frequencies, gains, rope in zip(self._frequencies, self._gains, ropes, strict=True):
+            lanes = 2 * len(rope.frequencies)
+            frequencies[:lanes] = np.outer(rope.frequencies, [-1, 1]).ravel()
+            gains[:, :lanes] = rope.gain
+
+    def at(self, positions: npt.NDArray[np.int32]) -> npt.NDArray[np.float32]:
+        """[positions, ropes, 2, width]"""
+        # Angles are rounded to float32, as they were in training.
+        angles = (positions.astype(np.float32)[:, None, None] * self._frequencies).astype(np.float64)
+        return (np.stack([np.cos(angles), np.sin(angles)], axis=2) * self._gains).astype(np.float32)

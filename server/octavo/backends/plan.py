@@ -1,0 +1,94 @@
+"""What a back end decides before it loads any weights, and the rules that back ends share."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from pydantic import ByteSize
+
+from octavo.errors import OctavoError
+from octavo.host import Host
+from octavo.settings import Settings, flag_name
+
+_WORKING_BYTES = 600 << 20  # both processes, apart from weights and cache
+_USUAL_CACHE_BYTES = 4 << 30
+_CONTEXT_IF_UNSTATED = 2048
+
+
+@dataclass(frozen=True)
+class Plan:
+    backend: str
+    weights: str
+    kv_cache_dtype: str
+    reasons: dict[str, str]  # for people: each decision, and why
+
+
+@dataclass(frozen=True)
+class Resources:
+    threads: int
+    cache_bytes: int
+    max_model_len: int
+    reasons: dict[str, str]
+
+
+def size_text(size: float) -> str:
+    return ByteSize(int(size)).human_readable(separator=" ")
+
+
+def choose_format(settings: Settings, name: str, backend: str, choices: Collection[str]) -> str:
+    value: str = getattr(settings, name)
+    if value != "auto" and value not in choices:
+        raise OctavoError(
+            f"The {backend} back end cannot use {flag_name(name)} {value}. "
+            f"Choose from: auto, {', '.join(choices)}."
+        )
+    return value
+
+
+def plan_resources(
+    settings: Settings,
+    host: Host,
+    *,
+    context_tokens: int | None,
+    weight_bytes: int,
+    token_bytes: int,
+    block_tokens: int,
+) -> Resources:
+    """Threads, cache size and context for a back end that runs on this host's memory."""
+    threads = settings.threads or host.cores
+    wanted = settings.max_model_len or context_tokens or _CONTEXT_IF_UNSTATED
+    if context_tokens and wanted > context_tokens:
+        raise OctavoError(f"--max-model-len {wanted} is past the model's context of {context_tokens}.")
+
+    block_bytes = block_tokens * token_bytes
+    context_bytes = -(-wanted // block_tokens) * block_bytes
+    room = host.memory_bytes - weight_bytes - _WORKING_BYTES
+    memory = f"{size_text(host.memory_bytes)} ({host.memory_reason})"
+    if room < (settings.kv_cache_size or block_bytes):
+        cache = f", --kv-cache-size {size_text(size)}" if (size := settings.kv_cache_size) else ""
+        raise OctavoError(
+            f"Too little memory: {memory} cannot hold {size_text(weight_bytes)} of weights{cache} "
+            f"and {size_text(_WORKING_BYTES)} to work in."
+        )
+    usual = min(_USUAL_CACHE_BYTES, room // 2, settings.max_num_seqs * context_bytes)
+    cache_bytes = settings.kv_cache_size or max(usual, min(context_bytes, room))
+
+    capacity = cache_bytes // block_bytes * block_tokens
+    context = "from --max-model-len" if settings.max_model_len else "the model's context"
+    if capacity < wanted:
+        remedy = f"--kv-cache-size {-(-context_bytes >> 20)}MiB"
+        if settings.max_model_len or not capacity:
+            raise OctavoError(
+                f"A cache of {size_text(cache_bytes)} holds {capacity} tokens, not {wanted}. "
+                f"Set {remedy}, or lower --max-model-len."
+            )
+        context = f"all that the cache holds; the model's {wanted} would need {remedy}"
+    max_model_len = min(wanted, capacity)
+    origin = "from --kv-cache-size" if settings.kv_cache_size else f"chosen to fit {memory}"
+    nodes = f"; {host.numa_nodes} NUMA node{'s: run a replica on each' * (host.numa_nodes > 1)}"
+    reasons = {
+        "Threads": f"{threads} ({'from --threads' if settings.threads else host.cores_reason}{nodes})",
+        "Weights' memory": size_text(weight_bytes),
+        "Cache memory": f"{size_text(cache_bytes)}, {capacity:,} tokens, taken as it fills; {origin}",
+        "Context": f"{max_model_len:,} tokens ({context})",
+    }
+    return Resources(threads, cache_bytes, max_model_len, reasons)

@@ -1,0 +1,1 @@
+"""Octavo's own engine: scheduling, paging and sampling above an `Executor`."""

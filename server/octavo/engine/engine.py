@@ -1,0 +1,135 @@
+"""The step loop: schedule, run the model, sample."""
+
+import concurrent.futures
+from concurrent.futures import Future
+
+import numpy as np
+
+from octavo.engine.grammar import Grammar, GrammarCompiler, GrammarError
+from octavo.engine.interfaces import Batch, Executor, Logits, Run
+from octavo.engine.sampler import NonFiniteLogits, Row, Sampler
+from octavo.engine.scheduler import Scheduler
+from octavo.engine.sequence import Sequence
+from octavo.messages import Capacity, Delta, Report, Request, Stats
+
+_COMPILE_POLL_S = 0.005
+
+
+class PagedEngine:
+    def __init__(
+        self,
+        executor: Executor,
+        grammars: GrammarCompiler,
+        *,
+        vocab_size: int,
+        max_model_len: int,
+        max_running: int,
+        step_tokens: int,
+    ) -> None:
+        self.capacity = Capacity(max_model_len, executor.block_tokens, executor.block_count)
+        self._executor, self._grammars, self._step_tokens = executor, grammars, step_tokens
+        self._scheduler = Scheduler(executor.block_tokens, executor.block_count, max_running)
+        self._row = Row(vocab_size)
+        self._live: dict[int, tuple[Sequence, Sampler]] = {}
+        self._compiling: dict[int, tuple[Request, Future[Grammar]]] = {}
+
+    def add(self, request: Request) -> None:
+        if constraint := request.sampling.constraint:
+            self._compiling[request.id] = request, self._grammars.compile(constraint)
+        else:
+            self._enqueue(request)
+
+    def abort(self, request_id: int) -> None:
+        if request_id in self._compiling:
+            self._compiling.pop(request_id)[1].cancel()
+        elif request_id in self._live:
+            self._scheduler.remove(self._live.pop(request_id)[0])
+
+    def has_work(self) -> bool:
+        return bool(self._live or self._compiling)
+
+    def step(self) -> Report:
+        deltas = self._collect_grammars()
+        if scheduled := self._scheduler.schedule(self._step_tokens):
+            runs = [run for _, run in scheduled]
+            logits = self._executor.forward(Batch.of(runs, self._executor.block_tokens))
+            ends = np.cumsum([len(run.wanted) for run in runs]).tolist()
+            for (sequence, run), end in zip(scheduled, ends, strict=True):
+                delta = self._settle(sequence, run, logits[end - len(run.wanted) : end])
+                if delta.finish_reason:
+                    self.abort(sequence.id)
+                if run.wanted:
+                    deltas.append(delta)
+        return Report(deltas, self._take_stats())
+
+    def shutdown(self) -> None:
+        self._executor.shutdown()
+
+    def _enqueue(self, request: Request, grammar: Grammar | None = None) -> None:
+        sequence = Sequence(request, self._executor.block_tokens)
+        self._live[request.id] = sequence, Sampler(request, grammar)
+        self._scheduler.waiting.append(sequence)
+
+    def _collect_grammars(self) -> list[Delta]:
+        if self._compiling and not self._live:
+            futures = [future for _, future in self._compiling.values()]
+            concurrent.futures.wait(futures, _COMPILE_POLL_S, concurrent.futures.FIRST_COMPLETED)
+        failures = []
+        for request, future in [pair for pair in self._compiling.values() if pair[1].done()]:
+            del self._compiling[request.id]
+            if error := future.exception():
+                failures.append(Delta(request.id, finish_reason="error", error=f"Grammar: {error}"))
+            else:
+                self._enqueue(request, future.result())
+        return failures
+
+    def _settle(self, sequence: Sequence, run: Run, logits: Logits) -> Delta:
+        """Use up a run's logits, and record what it computed."""
+        delta = Delta(sequence.id, cached_tokens=sequence.cached_tokens or 0)
+        try:
+            for offset, row in zip(run.wanted, logits, strict=True):
+                if not self._use_row(sequence, run.past + offset, row, delta):
+                    break
+        except NonFiniteLogits:
+            for block in sequence.blocks:
+                self._scheduler.pool.withdraw(block)
+            return Delta(sequence.id, finish_reason="error", error="The model's output was not finite.")
+        except GrammarError as error:
+            return Delta(sequence.id, finish_reason="error", error=f"Grammar: {error}")
+        # A new token has not been computed yet, and what follows a wrong draft never was.
+        known = len(sequence.tokens) - bool(delta.token_ids)
+        self._scheduler.advance(sequence, min(run.past + len(run.token_ids), known))
+        return delta
+
+    def _use_row(self, sequence: Sequence, position: int, logits: Logits, delta: Delta) -> bool:
+        """Score or sample the token after `position`. Returns whether the next row is of use."""
+        sampling = sequence.sampling
+        self._row.load(logits)
+        score = None if sampling.logprobs is None else self._row.scorer(logits, sampling.logprobs)
+        if score and sequence.is_scoring:
+            delta.prompt_scores.append(score(sequence.tokens[position + 1]))
+            sequence.unscored += 1
+            return True
+        if sampling.max_tokens:
+            token = self._live[sequence.id][1].choose(self._row)
+            sequence.tokens.append(token)
+            delta.token_ids.append(token)
+            if score:
+                delta.scores.append(score(token))
+            if token in sampling.stop_token_ids:
+                delta.finish_reason = "stop"
+                return False
+        if sequence.generated == sampling.max_tokens:
+            delta.finish_reason = "length"
+            return False
+        return bool(sequence.drafts) and sequence.drafts.pop(0) == token
+
+    def _take_stats(self) -> Stats:
+        scheduler = self._scheduler
+        preemptions, scheduler.preemptions = scheduler.preemptions, 0
+        return Stats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting) + len(self._compiling),
+            cache_usage=scheduler.pool.held / scheduler.pool.count,
+            preemptions=preemptions,
+        )

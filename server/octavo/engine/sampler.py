@@ -1,0 +1,104 @@
+"""From a row of logits to a token and its score."""
+
+import secrets
+from collections.abc import Callable
+
+import numpy as np
+
+from octavo.engine import sampling_kernels as kernels
+from octavo.engine.grammar import Grammar
+from octavo.engine.interfaces import Logits
+from octavo.messages import Request, Score
+from octavo.simd.vector import LANES
+
+_GREEDY_BELOW = 1e-5  # temperatures that would overflow
+
+
+class NonFiniteLogits(Exception):
+    pass
+
+
+class Row:
+    """One row of logits at a time, in buffers that are used again."""
+
+    def __init__(self, vocab_size: int) -> None:
+        chunks = vocab_size // LANES + 1  # always some padding: the kernels count on it
+        self.vocab_size = vocab_size
+        self.values = np.full(chunks * LANES, -np.inf, np.float32)
+        self._buffers = (
+            self.values.reshape(chunks, LANES),
+            np.empty(chunks, np.float32),
+            np.empty(chunks, np.float32),
+            np.empty(vocab_size, np.int64),
+        )
+
+    def load(self, logits: Logits) -> None:
+        if not kernels.copy_finite(logits, self.values):
+            raise NonFiniteLogits
+
+    def scorer(self, logits: Logits, alternatives: int) -> Callable[[int], Score]:
+        """For the row just loaded from `logits`. The result still holds after the row is changed."""
+        count = min(alternatives, self.vocab_size)
+        divisor, best = kernels.rank(*self._buffers, count), self._buffers[-1][:count]
+        ids, logprobs = best.tolist(), [value - divisor for value in logits[best].tolist()]
+        return lambda token: Score(float(logits[token]) - divisor, ids, logprobs)
+
+    def draw(
+        self, temperature: float, top_k: int, top_p: float, min_p: float, seed: int, position: int
+    ) -> int:
+        temperature = 0.0 if temperature < _GREEDY_BELOW else float(temperature)
+        top_k = top_k if top_k < self.vocab_size else 0
+        return kernels.draw(
+            *self._buffers, temperature, top_k, float(top_p), float(min_p), seed, position
+        )
+
+
+class Sampler:
+    """One request's choices. It survives preemption, and sees only tokens that are final."""
+
+    def __init__(self, request: Request, grammar: Grammar | None = None) -> None:
+        self._sampling = sampling = request.sampling
+        self._grammar = grammar
+        self.seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
+        self._generated = 0
+        self._bias_ids = np.array(list(sampling.logit_bias), np.int64)
+        self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
+        self._stop_ids = np.array(list(sampling.stop_token_ids), np.int64)
+        penalties = sampling.presence_penalty, sampling.frequency_penalty
+        self._penalized = any(penalties) or sampling.repetition_penalty != 1
+        # Each distinct token that penalties apply to, and how often it has been generated.
+        self._seen = np.unique(request.prompt if sampling.repetition_penalty != 1 else [0])
+        self._counts = np.zeros(len(self._seen), np.float32)
+
+    def choose(self, row: Row) -> int:
+        sampling, values = self._sampling, row.values
+        if len(self._biases):
+            values[self._bias_ids] += self._biases
+        if self._penalized:
+            self._penalize(values)
+        if self._generated < sampling.min_tokens:
+            values[self._stop_ids] = -np.inf
+        if self._grammar:
+            kernels.apply_mask(values, self._grammar.allowed_tokens())
+        filters = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
+        token = row.draw(*filters, self.seed, self._generated)
+        self._generated += 1
+        if self._penalized:
+            self._count(token)
+        if self._grammar:
+            self._grammar.accept(token)
+        return token
+
+    def _penalize(self, values: Logits) -> None:
+        sampling, seen = self._sampling, values[self._seen]
+        factor = sampling.repetition_penalty
+        seen = np.where(seen > 0, seen / factor, seen * factor)
+        seen -= sampling.frequency_penalty * self._counts
+        values[self._seen] = seen - sampling.presence_penalty * (self._counts > 0)
+
+    def _count(self, token: int) -> None:
+        place = np.searchsorted(self._seen, token)
+        if place == len(self._seen) or self._seen[place] != token:
+            self._seen = np.insert(self._seen, place, token)
+            self._counts = np.insert(self._counts, place, 0)
+        self._counts[place] += 1

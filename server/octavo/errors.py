@@ -1,0 +1,44 @@
+"""Errors whose message is meant for the user, and is all that they see."""
+
+
+class OctavoError(Exception):
+    """Something the operator can put right. Shown as one line, with no traceback."""
+
+
+class UnsupportedModel(OctavoError):
+    """A back end would not compute this model faithfully."""
+
+
+class ApiError(OctavoError):
+    """Ends one HTTP request, in OpenAI's error shape."""
+
+    status = 500
+    kind = "server_error"
+
+    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param, self.code = param, code
+
+
+class BadRequest(ApiError):
+    status, kind = 400, "invalid_request_error"
+
+
+class Unauthorized(BadRequest):
+    status = 401
+
+
+class NotFound(BadRequest):
+    status = 404
+
+
+class TooLarge(BadRequest):
+    status = 413
+
+
+class Overloaded(ApiError):
+    status, kind = 429, "rate_limit_error"
+
+
+class Unavailable(ApiError):
+    status = 503

@@ -1,0 +1,50 @@
+"""Log lines: readable on a terminal, or JSON. Pass fields as `extra={"fields": {...}}`."""
+
+import json
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+
+
+class _Text(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        fields = getattr(record, "fields", {})
+        pairs = "".join(f" {name}={json.dumps(value)}" for name, value in fields.items())
+        return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname:<7} {record.message}{pairs}"
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def configure_logging(log_format: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json() if log_format == "json" else _Text())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.getLogger("octavo").setLevel(logging.INFO)
+
+
+@contextmanager
+def progress(task: str, total: int) -> Iterator[Callable[[], None]]:
+    """Yields a function to call `total` times. A terminal gets a bar, and a log gets lines."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    log, started = logging.getLogger(__name__), time.monotonic()
+    log.info("%s", task)
+    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+        bar_id = bar.add_task(task, total=total)
+        yield lambda: bar.advance(bar_id)
+    log.info("%s took %.1f s", task, time.monotonic() - started)

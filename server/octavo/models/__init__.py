@@ -1,0 +1,1 @@
+"""Finding a model, describing it, and keeping what is made from it."""

@@ -1,0 +1,168 @@
+"""Every setting, and how flags, environment variables and a YAML file combine into them."""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+)
+
+from octavo.errors import OctavoError
+
+ENVIRONMENT_PREFIX = "OCTAVO_"
+# What Kubernetes injects for a Service whose name starts with "octavo".
+_SERVICE_LINK = re.compile(r"OCTAVO_(.+_)?(SERVICE_(HOST|PORT.*)|PORT_\d+_(TCP|UDP|SCTP).*)")
+
+_any_case = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_json_text = BeforeValidator(lambda value: yaml.safe_load(value) if isinstance(value, str) else value)
+_commas = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
+_UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+Format = Annotated[str, _any_case]
+Options = Annotated[dict[str, Any], _json_text]
+
+
+def _default_cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "octavo"
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        coerce_numbers_to_str=True,
+        str_strip_whitespace=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+    )
+
+    model: str = Field(min_length=1)
+    """A Hugging Face id or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit of a Hugging Face model."""
+    served_model_name: str | None = None
+    """The model's name in the API. Default: as given."""
+    chat_template: _UserPath | None = None
+    """A Jinja file to use in place of the model's chat template."""
+
+    backend: Annotated[Literal["auto", "cpu"], _any_case] = "auto"
+    """What runs the model."""
+    weights: Format = "auto"
+    """The weights' number format."""
+    kv_cache_dtype: Format = "auto"
+    """The KV cache's number format."""
+    kv_cache_size: Annotated[ByteSize, Field(gt=0)] | None = None
+    """Memory for the KV cache, such as 2GiB. Default: from the memory available."""
+    threads: PositiveInt | None = None
+    """Compute threads. Default: the cores available."""
+    max_model_len: Annotated[int, Field(ge=2)] | None = None
+    """Most tokens in a prompt and its reply. Default: the model's context."""
+    max_num_seqs: PositiveInt = 64
+    """Most sequences that run at once."""
+    max_num_batched_tokens: PositiveInt | None = None
+    """Most tokens in one step. Default: the back end's choice."""
+    cache_dir: _UserPath = Field(default_factory=_default_cache_dir)
+    """Where converted models and compiled kernels are kept. Default: ~/.cache/octavo."""
+
+    host: str = Field("127.0.0.1", min_length=1)
+    """The address to listen on."""
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    """The port to listen on."""
+    api_key: Annotated[SecretStr, Field(min_length=1)] | None = None
+    """A key that clients must send as a bearer token."""
+    allowed_origins: Annotated[list[str], _commas] = []
+    """Origins whose web pages may call the API, separated by commas."""
+    max_queued_requests: NonNegativeInt = 256
+    """Most sequences that wait, beyond those running. More get a 429."""
+    drain_timeout: NonNegativeFloat = 25
+    """Seconds that accepted requests get to finish after SIGTERM."""
+    stall_timeout: PositiveFloat = 120
+    """Seconds without progress after which the worker is replaced."""
+    log_format: Annotated[Literal["text", "json"], _any_case] = "text"
+    """How log lines are written."""
+
+
+def flag_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def load_settings(
+    flags: Mapping[str, object], environment: Mapping[str, str], config: Path | None
+) -> Settings:
+    """Flags win over the environment, which wins over the file."""
+    given: dict[str, tuple[object, str]] = {}  # each with where it came from, for messages
+    if config:
+        for key, value in _read_config(config).items():
+            if value is not None:
+                given[str(key).replace("-", "_")] = value, f"{key!r} in {config}"
+    for variable, text in environment.items():
+        is_link = _SERVICE_LINK.fullmatch(variable) or text.startswith(("tcp://", "udp://"))
+        if variable.startswith(ENVIRONMENT_PREFIX) and not is_link and variable != "OCTAVO_CONFIG":
+            given[variable.removeprefix(ENVIRONMENT_PREFIX).lower()] = text, variable
+    given |= {name: (value, flag_name(name)) for name, value in flags.items() if value is not None}
+    if "model" not in given:
+        raise OctavoError("Name a model: a Hugging Face id or a folder, or `model` in the config.")
+    try:
+        return Settings.model_validate({name: value for name, (value, _) in given.items()})
+    except yaml.YAMLError as error:
+        raise OctavoError("A setting that takes a JSON object was given something else.") from error
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        if problem["type"] != "extra_forbidden":
+            raise OctavoError(f"{given[name][1]}: {problem['msg']}.") from None
+        close = difflib.get_close_matches(name, Settings.model_fields, n=1)
+        hint = f" Did you mean {close[0]}?" if close else ""
+        raise OctavoError(f"{given[name][1]} is not a setting.{hint}") from None
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """Refuses repeated keys, and leaves numbers as text: YAML reads a revision 012345 as octal."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [str(key.value).replace("-", "_") for key, _ in node.value]
+        for name, (key, value) in zip(names, node.value, strict=True):
+            if names.count(name) > 1:
+                raise yaml.MarkedYAMLError(problem=f"{name} is set twice", problem_mark=key.start_mark)
+            if name in Settings.model_fields and value.tag.endswith((":int", ":float", ":timestamp")):
+                value.tag = "tag:yaml.org,2002:str"
+        return super().construct_mapping(node, deep)
+
+
+def _read_config(path: Path) -> dict[object, object]:
+    try:
+        content = yaml.load(path.read_bytes(), _StrictLoader)
+    except OSError as error:
+        raise OctavoError(f"Cannot read {path}: {error.strerror}.") from error
+    except yaml.MarkedYAMLError as error:  # its full text would quote the line, perhaps a key
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise OctavoError(f"{path}, line {line}: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise OctavoError(f"{path} is not UTF-8 or UTF-16 text.") from None
+    if not isinstance(content, dict | None):
+        raise OctavoError(f"{path} must hold lines of the form `name: value`.")
+    return content or {}
+
+
+def read_user_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise OctavoError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise OctavoError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error

@@ -1,0 +1,44 @@
+"""Decorators that compile kernels, and the disk cache of their machine code."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Kernels never allocate, so numba's reference counting would be pure overhead.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+
+def kernel(function: Function) -> Function:
+    """A function that only other kernels call."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def inline(function: Function) -> Function:
+    """A small kernel, worth a copy in each caller."""
+    compiled = numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
+    return cast(Function, compiled)
+
+
+def entry(function: Function) -> Function:
+    """A kernel that Python calls. It runs without the GIL."""
+    return cast(Function, numba.njit(nogil=True, **_OPTIONS)(function))
+
+
+def cache_machine_code(cache_dir: Path, *entries: Any) -> None:
+    """Keep what `entries` compile to. Call it before they first run.
+
+    numba keys its cache by CPU and by the entry's own file. The folder's name covers the rest: any
+    source file that the entry might call into.
+    """
+    digest = hashlib.sha256(numba.__version__.encode())
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        if b"octavo.simd" in (source := path.read_bytes()):
+            digest.update(source)
+    numba.config.CACHE_DIR = str(cache_dir / "kernels" / digest.hexdigest()[:16])
+    for function in entries:
+        function.enable_caching()

@@ -1,0 +1,104 @@
+"""Addresses, scalars at addresses, prefetching and atomic counters."""
+
+import mmap
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from octavo.simd.llvm import (
+    I8,
+    I32,
+    I64,
+    Builder,
+    Value,
+    address,
+    call,
+    emit_prefetch,
+    primitive,
+    read,
+    write,
+)
+from octavo.simd.target import TARGET
+
+LINE_BYTES = 64
+
+
+def allocate(shape: tuple[int, ...], dtype: npt.DTypeLike) -> npt.NDArray[Any]:
+    """Aligned zeros that take memory only once they are written."""
+    count = int(np.prod(shape))
+    pages = mmap.mmap(-1, max(1, count * np.dtype(dtype).itemsize), flags=mmap.MAP_PRIVATE)
+    return np.frombuffer(prefer_huge_pages(pages), dtype, count).reshape(shape)
+
+
+def prefer_huge_pages(pages: mmap.mmap) -> mmap.mmap:
+    try:
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    except (AttributeError, OSError):  # not Linux, or a kernel built without them
+        pass
+    return pages
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def at(_: object, array: Any, *indices: Any) -> Any:
+    """The address of `array[*indices]`, with no bounds check."""
+
+    def generate(context: Any, b: Builder, signature: Any, values: list[Value]) -> Value:
+        fields = context.make_array(array)(context, b, values[0])
+        result = b.ptrtoint(fields.data, I64)
+        for axis, kind in enumerate(indices):
+            index = context.cast(b, b.extract_value(values[1], axis), kind, types.int64)
+            result = b.add(result, b.mul(index, b.extract_value(fields.strides, axis)))
+        return result
+
+    return address(array, types.StarArgTuple.from_types(indices)), generate
+
+
+@primitive(types.void, address, types.float32)
+def store_float(b: Builder, target: Value, number: Value) -> None:
+    write(b, number, target)
+
+
+@primitive(types.void, address, types.int16)
+def store_short(b: Builder, target: Value, number: Value) -> None:
+    write(b, number, target)
+
+
+@primitive(types.void, address, address)
+def copy_byte(b: Builder, target: Value, source: Value) -> None:
+    write(b, read(b, I8, source), target)
+
+
+@primitive(types.void, address, address)
+def copy_line(b: Builder, target: Value, source: Value) -> None:
+    write(b, read(b, ir.VectorType(I8, LINE_BYTES), source), target)
+
+
+@primitive(types.void, address)
+def prefetch(b: Builder, line: Value) -> None:
+    emit_prefetch(b, line)
+
+
+@primitive(types.int64, address)
+def increment(b: Builder, counter: Value) -> Value:
+    """Add one atomically, publishing this thread's writes. Returns the count before."""
+    return b.atomic_rmw("add", b.inttoptr(counter, I64.as_pointer()), I64(1), "acq_rel")
+
+
+@primitive(types.int64, address)
+def observe(b: Builder, counter: Value) -> Value:
+    return b.load_atomic(b.inttoptr(counter, I64.as_pointer()), "acquire", 8)
+
+
+@primitive(types.void)
+def spin(b: Builder) -> None:
+    if TARGET.x86:
+        call(b, "llvm.x86.sse2.pause", ir.VoidType())
+
+
+@primitive(types.void, types.int32)
+def sleep(b: Builder, microseconds: Value) -> None:
+    call(b, "usleep", I32, microseconds)

@@ -1,0 +1,247 @@
+"""The one matrix product that every kernel uses, for three kinds of number:
+
+    sums[rows, 64] += operands[rows, 64] @ panel[64, 64]
+
+`sums` is float32. A panel is laid out [steps, 64 columns, 4 bytes], where the four bytes hold
+successive inputs: four int8, or two int16 or bfloat16. An operand is 64 numbers and, for integers,
+a trailer (see each class). A row's result does not depend on the rows beside it.
+"""
+
+from abc import ABC, abstractmethod
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from octavo.simd.llvm import (
+    F32,
+    I16,
+    I32,
+    I64,
+    Builder,
+    Primitive,
+    Value,
+    address,
+    call,
+    emit_prefetch,
+    filled,
+    multiply_add,
+    primitive,
+    read,
+    spread,
+    viewed,
+    write,
+)
+from octavo.simd.minifloats import multiply_byte_pairs
+from octavo.simd.target import TARGET
+from octavo.simd.vector import LANES, VECTOR_BYTES
+
+WHOLE_TILES = 12  # a number of rows that leaves no part of a tile, on any CPU
+
+_WORDS, _FLOATS = ir.VectorType(I32, TARGET.lanes), ir.VectorType(F32, TARGET.lanes)
+_REGISTER_BYTES = 4 * TARGET.lanes
+_STEP_BYTES = 4 * LANES
+
+
+def _broadcast(b: Builder, base: Value, offset: int = 0) -> Value:
+    return viewed(b, spread(b, read(b, F32, base, offset), TARGET.lanes), I32)
+
+
+def _fused_dot(b: Builder, instruction: str, sums: Value, x: Value, y: Value) -> Value:
+    return call(b, f"llvm.x86.{instruction}.{8 * _REGISTER_BYTES}", sums.type, sums, x, y)
+
+
+def _multiply_short_pairs(b: Builder, x: Value, y: Value) -> Value:
+    """x86's PMADDWD: neighbouring 16-bit products, summed into 32 bits."""
+    if TARGET.x86:
+        name = "avx512.pmaddw.d.512" if TARGET.lanes == 16 else "avx2.pmadd.wd"
+        return call(b, f"llvm.x86.{name}", _WORDS, viewed(b, x, I16), viewed(b, y, I16))
+    x, y, half = viewed(b, x, I32), viewed(b, y, I32), _WORDS([16] * TARGET.lanes)
+    low = b.mul(b.ashr(b.shl(x, half), half), b.ashr(b.shl(y, half), half))
+    return b.add(low, b.mul(b.ashr(x, half), b.ashr(y, half)))
+
+
+class Product(ABC):
+    """How one kind of number is multiplied, a register at a time."""
+
+    steps: int
+    operand_bytes: int
+    operand_step_bytes = 4
+    tile = TARGET.tile
+
+    @abstractmethod
+    def start(self, b: Builder, operand: Value) -> Value: ...
+
+    @abstractmethod
+    def accumulate(self, b: Builder, sums: Value, inputs: Value, columns: Value) -> Value:
+        """One step. `inputs` is the address of the operand's part for this step."""
+
+    @abstractmethod
+    def finish(self, b: Builder, sums: Value, operand: Value, before: Value) -> Value: ...
+
+
+class Int8Product(Product):
+    """Panels hold weights plus 128. Operands end with a float32 scale and two int16 half totals.
+
+    Without VNNI, the products of each half of the inputs (see `half_totals`) are summed in 16 bits,
+    which is nearly twice as fast as widening each pair. That is exact because the quantizers keep
+    to the limits below: pairs cannot saturate, and by Cauchy-Schwarz a half's sum fits.
+    """
+
+    steps, operand_bytes = 16, 72
+    scale_offset, totals_offset = 64, 68
+    # Before rounding, which adds at most 1 to a pair and sqrt(32) / 2 to a half's norm.
+    pair_limit, input_norm_limit, weight_norm_limit = 127, 169, 187
+
+    def start(self, b: Builder, operand: Value) -> Value:
+        """Minus what the weights' offset of 128 will add."""
+        totals = viewed(b, _broadcast(b, operand, self.totals_offset), I16)
+        if TARGET.vnni:
+            return _multiply_short_pairs(b, totals, filled(totals, -128))
+        return b.mul(totals, filled(totals, -128))
+
+    def accumulate(self, b: Builder, sums: Value, inputs: Value, columns: Value) -> Value:
+        row = _broadcast(b, inputs)
+        if TARGET.vnni:
+            return _fused_dot(b, "avx512.vpdpbusd", sums, columns, row)
+        if TARGET.x86:
+            return b.add(sums, multiply_byte_pairs(b, columns, row))
+        row, columns, byte = viewed(b, row, I16), viewed(b, columns, I16), filled(sums, 8)
+        even = b.mul(b.ashr(b.shl(row, byte), byte), b.and_(columns, filled(sums, 255)))
+        return b.add(sums, b.add(even, b.mul(b.ashr(row, byte), b.lshr(columns, byte))))
+
+    def finish(self, b: Builder, sums: Value, operand: Value, before: Value) -> Value:
+        if not TARGET.vnni:
+            sums = _multiply_short_pairs(b, sums, filled(sums, 1))
+        return _add_scaled(b, sums, _broadcast(b, operand, self.scale_offset), before)
+
+
+class Int16Product(Product):
+    """Operands end with a float32 scale. Panel values must be under 2048 in size."""
+
+    steps, operand_bytes = 32, 160
+    scale_offset = 128
+    input_limit = 16383  # so that 64 products fit in 32 bits
+
+    def start(self, b: Builder, operand: Value) -> Value:
+        return _WORDS(None)
+
+    def accumulate(self, b: Builder, sums: Value, inputs: Value, columns: Value) -> Value:
+        if TARGET.vnni:
+            return _fused_dot(b, "avx512.vpdpwssd", sums, columns, _broadcast(b, inputs))
+        return b.add(sums, _multiply_short_pairs(b, columns, _broadcast(b, inputs)))
+
+    def finish(self, b: Builder, sums: Value, operand: Value, before: Value) -> Value:
+        return _add_scaled(b, sums, _broadcast(b, operand, self.scale_offset), before)
+
+
+class Bfloat16Product(Product):
+    """Operands are bfloat16 where the CPU multiplies those, and float32 elsewhere."""
+
+    steps = 32
+    operand_step_bytes = 4 if TARGET.bfloat16 else 8
+    operand_bytes = steps * operand_step_bytes
+
+    def start(self, b: Builder, operand: Value) -> Value:
+        return _FLOATS(None)
+
+    def accumulate(self, b: Builder, sums: Value, inputs: Value, columns: Value) -> Value:
+        if TARGET.bfloat16:
+            return _fused_dot(b, "avx512bf16.dpbf16ps", sums, columns, _broadcast(b, inputs))
+        halves = b.shl(columns, filled(columns, 16)), b.and_(columns, filled(columns, -1 << 16))
+        for index, half in enumerate(halves):
+            row = _broadcast(b, inputs, 4 * index)
+            sums = multiply_add(b, viewed(b, row, F32), viewed(b, half, F32), sums)
+        return sums
+
+    def finish(self, b: Builder, sums: Value, operand: Value, before: Value) -> Value:
+        return b.fadd(sums, before)
+
+
+def _add_scaled(b: Builder, sums: Value, scale: Value, before: Value) -> Value:
+    return multiply_add(b, b.sitofp(sums, _FLOATS), viewed(b, scale, F32), before)
+
+
+def _advance(b: Builder, base: Value, count: Value, size: int) -> Value:
+    return b.add(base, b.mul(count, I64(size)))
+
+
+class _Prefetcher:
+    """Walks once, in order, over a panel's worth of memory while all the tiles run."""
+
+    def __init__(self, b: Builder, start: Value, tiles: Value) -> None:
+        self._next = cgutils.alloca_once_value(b, start)
+        self._stride = b.zext(b.udiv(I32(64), b.trunc(tiles, I32)), I64)
+
+    def advance(self, b: Builder) -> None:
+        """Call once for each line of the panel that a tile reads."""
+        line = b.load(self._next)
+        emit_prefetch(b, line)
+        b.store(b.add(line, self._stride), self._next)
+
+
+def _emit_tile(
+    b: Builder,
+    product: Product,
+    rows: int,
+    sums: Value,
+    operands: Value,
+    panel: Value,
+    prefetcher: _Prefetcher,
+) -> None:
+    """A few rows against all 64 columns, as many columns at a time as stay in registers."""
+    tall, wide = product.tile
+    registers = max(n for n in (1, 2, 4, 8) if n * rows <= tall * wide and n * TARGET.lanes <= LANES)
+    strip_bytes = registers * _REGISTER_BYTES
+    row_operands = [b.add(operands, I64(row * product.operand_bytes)) for row in range(rows)]
+    with cgutils.for_range(b, I64(_STEP_BYTES // strip_bytes)) as strip:
+        cells = [
+            [cgutils.alloca_once_value(b, start) for start in [product.start(b, row)] * registers]
+            for row in row_operands
+        ]
+        with cgutils.for_range(b, I64(product.steps)) as step:
+            source = _advance(b, _advance(b, panel, strip.index, strip_bytes), step.index, 256)
+            for _ in range(strip_bytes // 64):
+                prefetcher.advance(b)
+            columns = [read(b, _WORDS, source, n * _REGISTER_BYTES) for n in range(registers)]
+            for operand, row_cells in zip(row_operands, cells, strict=True):
+                inputs = _advance(b, operand, step.index, product.operand_step_bytes)
+                for cell, column in zip(row_cells, columns, strict=True):
+                    b.store(product.accumulate(b, b.load(cell), inputs, column), cell)
+        target = _advance(b, sums, strip.index, strip_bytes)
+        for row, operand in enumerate(row_operands):
+            for n, cell in enumerate(cells[row]):
+                offset = row * VECTOR_BYTES + n * _REGISTER_BYTES
+                before = read(b, _FLOATS, target, offset)
+                write(b, product.finish(b, b.load(cell), operand, before), target, offset)
+
+
+def _multiplier(product: Product) -> Primitive:
+    @primitive(types.void, address, address, types.int64, address, types.int64)
+    def multiply(
+        b: Builder, sums: Value, operands: Value, rows: Value, panel: Value, ahead: Value
+    ) -> None:
+        """Meanwhile prefetches a panel's worth of memory, `ahead` bytes past `panel`."""
+        tall = product.tile[0]
+        tiles = b.udiv(b.add(rows, I64(tall - 1)), I64(tall))
+        prefetcher = _Prefetcher(b, b.add(panel, ahead), tiles)
+
+        def tile(count: int, first: Value) -> None:
+            row_sums = _advance(b, sums, first, VECTOR_BYTES)
+            row_operands = _advance(b, operands, first, product.operand_bytes)
+            _emit_tile(b, product, count, row_sums, row_operands, panel, prefetcher)
+
+        left_over = b.urem(rows, I64(tall))
+        whole = b.sub(rows, left_over)
+        with cgutils.for_range_slice(b, I64(0), whole, I64(tall)) as (first, _):
+            tile(tall, first)
+        for count in range(1, tall):
+            with b.if_then(b.icmp_unsigned("==", left_over, I64(count))):
+                tile(count, whole)
+
+    return multiply
+
+
+multiply_int8 = _multiplier(Int8Product())
+multiply_int16 = _multiplier(Int16Product())
+multiply_bfloat16 = _multiplier(Bfloat16Product())

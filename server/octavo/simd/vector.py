@@ -1,0 +1,197 @@
+"""A vector of 64 floats as a numba value. LLVM splits it into the registers that the CPU has.
+
+Nothing here is reassociated, so a result never depends on what else is being computed.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+from octavo.simd.llvm import (
+    F32,
+    I8,
+    I16,
+    I32,
+    Builder,
+    Value,
+    address,
+    filled,
+    multiply_add,
+    primitive,
+    read,
+    shuffle,
+    spread,
+    viewed,
+    write,
+)
+
+LANES = 64
+VECTOR_BYTES = 4 * LANES
+FLOATS = ir.VectorType(F32, LANES)
+
+Vector = Any  # for annotations: numba's types mean nothing to a type checker
+
+
+class VectorType(types.Type):  # type: ignore[misc]
+    pass
+
+
+vector = VectorType("float32x64")
+register_model(VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
+
+
+def _define_operator(function: Callable[..., object], instruction: str) -> None:
+    """Vector with vector, or with a number on either side."""
+    type_callable(function)(lambda _: lambda x, y: vector if vector in (x, y) else None)
+
+    def lower(context: Any, b: Builder, signature: Any, values: list[Value]) -> Value:
+        operands = [
+            x if kind == vector else spread(b, context.cast(b, x, kind, types.float32), LANES)
+            for x, kind in zip(values, signature.args, strict=True)
+        ]
+        return getattr(b, instruction)(*operands)
+
+    for kinds in (vector, vector), (vector, types.Number), (types.Number, vector):
+        lower_builtin(function, *kinds)(lower)
+
+
+for _function, _instruction in {
+    operator.add: "fadd",
+    operator.iadd: "fadd",
+    operator.sub: "fsub",
+    operator.mul: "fmul",
+    operator.imul: "fmul",
+    operator.truediv: "fdiv",
+}.items():
+    _define_operator(_function, _instruction)
+
+
+@primitive(vector, address)
+def load(b: Builder, source: Value) -> Value:
+    return read(b, FLOATS, source)
+
+
+@primitive(types.void, address, vector)
+def store(b: Builder, target: Value, x: Value) -> None:
+    write(b, x, target)
+
+
+@primitive(vector, types.float32)
+def splat(b: Builder, number: Value) -> Value:
+    return spread(b, number, LANES)
+
+
+def emit_maximum(b: Builder, x: Value, y: Value) -> Value:
+    return b.select(b.fcmp_ordered(">", x, y), x, y)
+
+
+def emit_minimum(b: Builder, x: Value, y: Value) -> Value:
+    return b.select(b.fcmp_ordered("<", x, y), x, y)
+
+
+def emit_absolute(b: Builder, x: Value) -> Value:
+    bits = viewed(b, x, I32)
+    return viewed(b, b.and_(bits, filled(bits, 0x7FFFFFFF)), F32)
+
+
+maximum = primitive(vector, vector, vector)(emit_maximum)
+absolute = primitive(vector, vector)(emit_absolute)
+
+
+@primitive(vector, vector, types.int64, types.int64, types.float32)
+def keep_lanes(b: Builder, x: Value, first: Value, end: Value, filler: Value) -> Value:
+    """Lanes `first` to `end` of `x`, and `filler` in the others."""
+    lanes = ir.VectorType(I32, LANES)(list(range(LANES)))
+    low, high = (spread(b, b.trunc(bound, I32), LANES) for bound in (first, end))
+    inside = b.and_(b.icmp_signed(">=", lanes, low), b.icmp_signed("<", lanes, high))
+    return b.select(inside, x, spread(b, filler, LANES))
+
+
+@primitive(vector, vector, types.float32, types.float32)
+def keep_from(b: Builder, x: Value, floor: Value, filler: Value) -> Value:
+    """The lanes of `x` that reach `floor`, and `filler` in the others."""
+    return b.select(b.fcmp_ordered(">=", x, spread(b, floor, LANES)), x, spread(b, filler, LANES))
+
+
+def _fold(b: Builder, x: Value, combine: Callable[[Value, Value], Value], lanes: int) -> Value:
+    while (half := x.type.count // 2) >= lanes:
+        x = combine(shuffle(b, x, range(half)), shuffle(b, x, range(half, 2 * half)))
+    return x
+
+
+@primitive(types.float32, vector)
+def total(b: Builder, x: Value) -> Value:
+    return b.extract_element(_fold(b, x, b.fadd, 1), I32(0))
+
+
+@primitive(types.float32, vector)
+def largest(b: Builder, x: Value) -> Value:
+    return b.extract_element(_fold(b, x, lambda x, y: emit_maximum(b, x, y), 1), I32(0))
+
+
+@primitive(types.UniTuple(types.float32, 2), vector)
+def half_totals(b: Builder, x: Value) -> Value:
+    """The totals of lanes 0, 1, 4, 5, ... and of lanes 2, 3, 6, 7, ..."""
+    four = _fold(b, x, b.fadd, 4)
+    pairs = b.fadd(four, shuffle(b, four, [1, 0, 3, 2]))
+    result = ir.ArrayType(F32, 2)(None)
+    for half in range(2):
+        result = b.insert_value(result, b.extract_element(pairs, I32(2 * half)), half)
+    return result
+
+
+@primitive(vector, vector)
+def swap_neighbours(b: Builder, x: Value) -> Value:
+    return shuffle(b, x, [lane ^ 1 for lane in range(LANES)])
+
+
+@primitive(vector, vector)
+def hadamard(b: Builder, x: Value) -> Value:
+    """An orthonormal rotation, its own inverse, that spreads an outlier over every lane."""
+    for distance in (1, 2, 4, 8, 16, 32):
+        signs = FLOATS([-1.0 if lane & distance else 1.0 for lane in range(LANES)])
+        x = multiply_add(b, x, signs, shuffle(b, x, [lane ^ distance for lane in range(LANES)]))
+    return b.fmul(x, filled(x, LANES**-0.5))
+
+
+# Adding this leaves a small float's nearest integer in the low bits of the sum.
+_ROUNDER = FLOATS([1.5 * 2**23] * LANES)
+_EXP2 = np.polynomial.Chebyshev.interpolate(np.exp2, 4, [-0.5, 0.5]).convert(
+    kind=np.polynomial.Polynomial
+)
+
+
+@primitive(vector, vector)
+def exp2(b: Builder, x: Value) -> Value:
+    """Within 4e-6. Exactly zero below -60, which masks lanes and keeps slow subnormals away."""
+    capped = emit_minimum(b, filled(x, 126.0), x)
+    rounded = b.fadd(capped, _ROUNDER)
+    fraction = b.fsub(capped, b.fsub(rounded, _ROUNDER))
+    value, *rest = (filled(x, float(coefficient)) for coefficient in _EXP2.coef[::-1])
+    for coefficient in rest:
+        value = multiply_add(b, value, fraction, coefficient)
+    whole = viewed(b, rounded, I32)
+    power = b.add(viewed(b, value, I32), b.shl(whole, filled(whole, 23)))
+    return b.select(b.fcmp_ordered("<", x, filled(x, -60.0)), FLOATS(None), viewed(b, power, F32))
+
+
+@primitive(vector, vector)
+def nearest_integer(b: Builder, x: Value) -> Value:
+    return b.fsub(b.fadd(x, _ROUNDER), _ROUNDER)
+
+
+def _integer_store(element: ir.Type) -> Callable[..., None]:
+    @primitive(types.void, address, vector)
+    def store_rounded(b: Builder, target: Value, x: Value) -> None:
+        bits = viewed(b, b.fadd(x, _ROUNDER), I32)
+        write(b, b.trunc(bits, ir.VectorType(element, LANES)), target)
+
+    return store_rounded
+
+
+store_int8, store_int16 = _integer_store(I8), _integer_store(I16)
