@@ -13,7 +13,9 @@ class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         fields = getattr(record, "fields", {})
         pairs = "".join(f" {name}={json.dumps(value)}" for name, value in fields.items())
-        return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname:<7} {record.message}{pairs}"
+        return (
+            f"{self.formatTime(record, '%H:%M:%S')} {record.levelname:<7} {record.message}{pairs}"
+        )
 
 
 class _Json(logging.Formatter):
@@ -44,7 +46,9 @@ def progress(task: str, total: int) -> Iterator[Callable[[], None]]:
 
     log, started = logging.getLogger(__name__), time.monotonic()
     log.info("%s", task)
-    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+    with Progress(
+        console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+    ) as bar:
         bar_id = bar.add_task(task, total=total)
         yield lambda: bar.advance(bar_id)
     log.info("%s took %.1f s", task, time.monotonic() - started)

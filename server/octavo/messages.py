@@ -108,6 +108,8 @@ class Failed(Struct, tag=True):
 Command = Request | Abort | Stop
 Event = Ready | Failed | Report
 
+SHUTDOWN_TIMEOUT_S = 60  # for an engine, after Stop or the loss of the gateway
+
 HEADER = struct.Struct("<I")  # each message's length goes before it
 COMMANDS = msgspec.msgpack.Decoder(Command)
 EVENTS = msgspec.msgpack.Decoder(Event)

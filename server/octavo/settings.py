@@ -30,7 +30,9 @@ ENVIRONMENT_PREFIX = "OCTAVO_"
 _SERVICE_LINK = re.compile(r"OCTAVO_(.+_)?(SERVICE_(HOST|PORT.*)|PORT_\d+_(TCP|UDP|SCTP).*)")
 
 _any_case = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-_json_text = BeforeValidator(lambda value: yaml.safe_load(value) if isinstance(value, str) else value)
+_json_text = BeforeValidator(
+    lambda value: yaml.safe_load(value) if isinstance(value, str) else value
+)
 _commas = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
 _UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 Format = Annotated[str, _any_case]
@@ -138,8 +140,12 @@ class _StrictLoader(yaml.SafeLoader):
         names = [str(key.value).replace("-", "_") for key, _ in node.value]
         for name, (key, value) in zip(names, node.value, strict=True):
             if names.count(name) > 1:
-                raise yaml.MarkedYAMLError(problem=f"{name} is set twice", problem_mark=key.start_mark)
-            if name in Settings.model_fields and value.tag.endswith((":int", ":float", ":timestamp")):
+                raise yaml.MarkedYAMLError(
+                    problem=f"{name} is set twice", problem_mark=key.start_mark
+                )
+            if name in Settings.model_fields and value.tag.endswith(
+                (":int", ":float", ":timestamp")
+            ):
                 value.tag = "tag:yaml.org,2002:str"
         return super().construct_mapping(node, deep)
 

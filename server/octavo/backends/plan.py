@@ -57,7 +57,9 @@ def plan_resources(
     threads = settings.threads or host.cores
     wanted = settings.max_model_len or context_tokens or _CONTEXT_IF_UNSTATED
     if context_tokens and wanted > context_tokens:
-        raise OctavoError(f"--max-model-len {wanted} is past the model's context of {context_tokens}.")
+        raise OctavoError(
+            f"--max-model-len {wanted} is past the model's context of {context_tokens}."
+        )
 
     block_bytes = block_tokens * token_bytes
     context_bytes = -(-wanted // block_tokens) * block_bytes

@@ -93,7 +93,9 @@ class PagedEngine:
         except NonFiniteLogits:
             for block in sequence.blocks:
                 self._scheduler.pool.withdraw(block)
-            return Delta(sequence.id, finish_reason="error", error="The model's output was not finite.")
+            return Delta(
+                sequence.id, finish_reason="error", error="The model's output was not finite."
+            )
         except GrammarError as error:
             return Delta(sequence.id, finish_reason="error", error=f"Grammar: {error}")
         # A new token has not been computed yet, and what follows a wrong draft never was.

@@ -26,7 +26,9 @@ def describe(folder: Path, source: Source) -> None:
             raise
     try:
         config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            source.folder, trust_remote_code=False
+        )
         backend = tokenizer.backend_tokenizer
         generation_file = source.folder / "generation_config.json"
         generation = json.loads(generation_file.read_bytes()) if generation_file.exists() else {}
@@ -34,7 +36,9 @@ def describe(folder: Path, source: Source) -> None:
         cause = " ".join(str(error).split())
         if "trust_remote_code" in cause:
             cause = "it needs its own code to be run, which Octavo never does."
-        raise OctavoError(f"Cannot read the config and tokenizer of {source.name}: {cause}") from error
+        raise OctavoError(
+            f"Cannot read the config and tokenizer of {source.name}: {cause}"
+        ) from error
     if backend.get_vocab_size(with_added_tokens=False) <= len(tokenizer.all_special_tokens):
         raise OctavoError(f"{source.name} has no tokenizer files, such as tokenizer.json.")
 
@@ -43,17 +47,25 @@ def describe(folder: Path, source: Source) -> None:
     (folder / TOKENIZER_FILE).write_text(backend.to_str(), encoding="utf-8")
     text = config.get_text_config()
     templates = tokenizer.chat_template or {}
-    ends = generation.get("eos_token_id"), getattr(text, "eos_token_id", None), tokenizer.eos_token_id
+    ends = (
+        generation.get("eos_token_id"),
+        getattr(text, "eos_token_id", None),
+        tokenizer.eos_token_id,
+    )
     description = Description(
         config=json.loads(config.to_json_string(use_diff=False))
         | {name: getattr(text, name, None) for name in _STANDARD_NAMES},
         context_tokens=getattr(text, "max_position_embeddings", None),
         vocab_size=text.vocab_size,
         eos_token_ids=[token for token in _flatten(ends) if 0 <= token < text.vocab_size],
-        sampling_defaults={k: generation[k] for k in _SAMPLING_KEYS if generation.get(k) is not None},
+        sampling_defaults={
+            k: generation[k] for k in _SAMPLING_KEYS if generation.get(k) is not None
+        },
         chat_templates={"default": templates} if isinstance(templates, str) else templates,
         special_tokens={
-            name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)
+            name: token
+            for name, token in tokenizer.special_tokens_map.items()
+            if isinstance(token, str)
         },
     )
     (folder / DESCRIPTION_FILE).write_bytes(msgspec.json.encode(description))

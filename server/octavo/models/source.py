@@ -39,7 +39,9 @@ class Source:
             self.fetch(missing)
         for name in names:
             if not (self.folder / name).exists():
-                raise OctavoError(f"{self.name} has no {name}. Octavo reads safetensors weights only.")
+                raise OctavoError(
+                    f"{self.name} has no {name}. Octavo reads safetensors weights only."
+                )
         return [self.folder / name for name in names]
 
 
@@ -64,13 +66,19 @@ def _find_snapshot(name: str, revision: str | None) -> Path:
         config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
     except errors.HFValidationError as error:
         raise OctavoError(f"{name!r} is neither a folder nor a Hugging Face id.") from error
-    return Path(config).parent if isinstance(config, str) else _download(name, revision, METADATA_FILES)
+    return (
+        Path(config).parent
+        if isinstance(config, str)
+        else _download(name, revision, METADATA_FILES)
+    )
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     try:
         return Path(
-            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+            huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+            )
         )
     except errors.GatedRepoError as error:
         raise OctavoError(

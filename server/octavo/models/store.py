@@ -87,7 +87,9 @@ def _build(draft: Path, lock: int, job: object) -> None:
     if done.stdout:
         raise pickle.loads(done.stdout)
     if done.returncode:
-        cause = "was killed, perhaps for lack of memory" if done.returncode < 0 else "failed as above"
+        cause = (
+            "was killed, perhaps for lack of memory" if done.returncode < 0 else "failed as above"
+        )
         raise OctavoError(f"Preparing {draft.stem} {cause}.")
 
 

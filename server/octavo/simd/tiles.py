@@ -191,7 +191,9 @@ def _emit_tile(
 ) -> None:
     """A few rows against all 64 columns, as many columns at a time as stay in registers."""
     tall, wide = product.tile
-    registers = max(n for n in (1, 2, 4, 8) if n * rows <= tall * wide and n * TARGET.lanes <= LANES)
+    registers = max(
+        n for n in (1, 2, 4, 8) if n * rows <= tall * wide and n * TARGET.lanes <= LANES
+    )
     strip_bytes = registers * _REGISTER_BYTES
     row_operands = [b.add(operands, I64(row * product.operand_bytes)) for row in range(rows)]
     with cgutils.for_range(b, I64(_STEP_BYTES // strip_bytes)) as strip:

@@ -160,5 +160,7 @@ def _read_quantization(quantization: dict[str, Any] | None) -> tuple[int, int] |
         if quantization.get("transform_config"):
             method = f"{method} with transforms"
     if method not in ("fp8", "compressed-tensors"):
-        raise UnsupportedModel(f"the cpu back end reads plain and FP8 checkpoints, but not {method}")
+        raise UnsupportedModel(
+            f"the cpu back end reads plain and FP8 checkpoints, but not {method}"
+        )
     return (block[0], block[1]) if block else None

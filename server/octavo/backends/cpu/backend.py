@@ -49,7 +49,9 @@ class CpuBackend:
         formats = self._settle_cache(measured)
         resources = self._plan_resources(formats)
         if resources.reasons["Context"] != self.plan.reasons["Context"]:
-            log.warning("With those layers in bf16, the context is %s", resources.reasons["Context"])
+            log.warning(
+                "With those layers in bf16, the context is %s", resources.reasons["Context"]
+            )
         step_tokens = settings.max_num_batched_tokens or _STEP_TOKENS
         cache_machine_code(settings.cache_dir, run_step)
         executor = CpuExecutor(

@@ -47,16 +47,22 @@ class Checkpoint:
 
     def check_all_read(self) -> None:
         if self._unread:
-            raise UnsupportedModel(f"the cpu back end has no use for the tensor {min(self._unread)}")
+            raise UnsupportedModel(
+                f"the cpu back end has no use for the tensor {min(self._unread)}"
+            )
 
     def _read(self, name: str, shape: tuple[int, ...] | None = None) -> Array:
         if name not in self:
             raise OctavoError(f"The checkpoint has no tensor {name}.")
         header = self._shard_of[name].get_slice(name)
         if header.get_dtype() not in _FLOATS:
-            raise UnsupportedModel(f"the cpu back end cannot read {name}: it is {header.get_dtype()}")
+            raise UnsupportedModel(
+                f"the cpu back end cannot read {name}: it is {header.get_dtype()}"
+            )
         if shape and tuple(header.get_shape()) != shape:
-            raise OctavoError(f"{name} has shape {header.get_shape()}; config.json implies {shape}.")
+            raise OctavoError(
+                f"{name} has shape {header.get_shape()}; config.json implies {shape}."
+            )
         self._unread.discard(name)
         values: Array = self._shard_of[name].get_tensor(name)
         return values

@@ -33,7 +33,11 @@ def block_bytes(arch: Architecture, cache_formats: list[str]) -> int:
 
 
 def build_decoder(
-    arch: Architecture, matrices: Records, cache_formats: list[str], blocks: int, first_layer: int = 0
+    arch: Architecture,
+    matrices: Records,
+    cache_formats: list[str],
+    blocks: int,
+    first_layer: int = 0,
 ) -> Decoder:
     shape = np.zeros(1, layout.SHAPE)
     for name in layout.SHAPE.names or ():
@@ -49,7 +53,9 @@ def build_decoder(
 
 
 class Forward:
-    def __init__(self, arch: Architecture, threads: int, max_rows: int, max_logit_rows: int) -> None:
+    def __init__(
+        self, arch: Architecture, threads: int, max_rows: int, max_logit_rows: int
+    ) -> None:
         self._arch = arch
         self._rotations = Rotations(arch.ropes, arch.head_groups * LANES)
         hidden, heads = groups_in(arch.hidden_size), arch.heads * arch.head_groups
@@ -71,7 +77,9 @@ class Forward:
         """Returns [logit rows, vocabulary], in a buffer that the next call overwrites."""
         rows = len(batch.positions)
         if rows > len(self.residual) or len(batch.logit_rows) > len(self._logits):
-            raise ValueError("The batch is larger than the buffers, and kernels do not check bounds.")
+            raise ValueError(
+                "The batch is larger than the buffers, and kernels do not check bounds."
+            )
         self.residual[:rows] = embedded
         rotations = self._rotations.at(batch.positions)
         step = Step(

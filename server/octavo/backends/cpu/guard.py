@@ -35,11 +35,11 @@ class Bench:
         self._embedded = self._forward.embed(exact.embeddings(), self._batch.token_ids)
         self._reference = self._run(self._matrices, ["bf16"] * arch.layers, self._embedded).copy()
 
-    def input_energies(self) -> Iterator[Array]:
-        """For each matrix in turn, the mean square of each input channel."""
+    def inputs(self) -> Iterator[Array]:
+        """For each matrix in turn, its input [tokens, channels]."""
         for layer, _, _ in self._walk():
-            yield from [self._energy(role, layer) for role in range(MATRICES_PER_LAYER)]
-        yield self._energy(MATRICES_PER_LAYER, self._arch.layers - 1)
+            yield from [self._input(role, layer) for role in range(MATRICES_PER_LAYER)]
+        yield self._input(MATRICES_PER_LAYER, self._arch.layers - 1)
 
     def cache_cost(self, formats: list[str]) -> float:
         return self._cost(self._matrices, formats)
@@ -101,11 +101,15 @@ class Bench:
         fidelity.add(self._reference, self._run(matrices, formats, self._embedded))
         return fidelity.kl
 
-    def _run(self, matrices: Records, formats: list[str], residual: Floats, first: int = 0) -> Floats:
+    def _run(
+        self, matrices: Records, formats: list[str], residual: Floats, first: int = 0
+    ) -> Floats:
         decoder = build_decoder(self._arch, matrices, formats, self._blocks, first)
         return self._forward.run(decoder, self._batch, residual)
 
-    def _run_layer(self, matrices: Records, cache_format: str, layer: int, residual: Floats) -> Floats:
+    def _run_layer(
+        self, matrices: Records, cache_format: str, layer: int, residual: Floats
+    ) -> Floats:
         first = layer * MATRICES_PER_LAYER
         alone = matrices[[*range(first, first + MATRICES_PER_LAYER), -1]]
         alone["panels"][-1] = 0  # the head still completes the residual and norms it
@@ -120,10 +124,9 @@ class Bench:
             yield layer, before, after
             before = after
 
-    def _energy(self, role: int, layer: int) -> Array:
+    def _input(self, role: int, layer: int) -> Array:
         groups = self._matrices[layer * MATRICES_PER_LAYER + role]["groups"]
         dtype = ml_dtypes.bfloat16 if NATIVE_BFLOAT16 else np.float32
         shape = groups, len(self._embedded), LANES
-        inputs = np.ndarray(shape, dtype, self._forward.operands[role]).astype(np.float32)
-        energy: Array = np.square(inputs[:, 1:]).mean(1).ravel()  # the first token is unlike any other
-        return energy
+        inputs = np.ndarray(shape, dtype, self._forward.operands[role])
+        return inputs.swapaxes(0, 1).astype(np.float32).reshape(len(self._embedded), -1)

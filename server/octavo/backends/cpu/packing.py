@@ -120,7 +120,9 @@ def _layer_matrices(arch: Architecture, checkpoint: Checkpoint, prefix: str) -> 
             tensors("mlp", "gate_up", gate=arch.intermediate_size, up=arch.intermediate_size),
             outputs=gate_up.reshape(2, -1, LANES).swapaxes(0, 1).ravel(),
             inputs=hidden,
-            input_gains=norm("pre_feedforward_layernorm" if family.gemma else "post_attention_layernorm"),
+            input_gains=norm(
+                "pre_feedforward_layernorm" if family.gemma else "post_attention_layernorm"
+            ),
         ),
         _Matrix(
             tensors("mlp", down=arch.hidden_size),
@@ -132,20 +134,26 @@ def _layer_matrices(arch: Architecture, checkpoint: Checkpoint, prefix: str) -> 
     ]
 
 
-def _write_matrix(matrix: _Matrix, checkpoint: Checkpoint, writer: WeightsWriter) -> tuple[int, ...]:
+def _write_matrix(
+    matrix: _Matrix, checkpoint: Checkpoint, writer: WeightsWriter
+) -> tuple[int, ...]:
     outputs, inputs, tensors = matrix.outputs, matrix.inputs, matrix.tensors.items()
     parts = [checkpoint.matrix(f"{name}.weight", rows, inputs.max() + 1) for name, rows in tensors]
     values = np.concatenate(parts) if len(parts) > 1 else parts[0]
     biases = None
     if any(f"{name}.bias" in checkpoint for name in matrix.tensors):
-        stacked = np.concatenate([checkpoint.vector(f"{name}.bias", rows) for name, rows in tensors])
+        stacked = np.concatenate(
+            [checkpoint.vector(f"{name}.bias", rows) for name, rows in tensors]
+        )
         biases = _gather(stacked, outputs) * matrix.scale
     return (
         BFLOAT16,
         groups_in(len(inputs)),
         groups_in(len(outputs)),
         writer.write(map(to_panels, _slices(values, outputs, inputs))),
-        writer.write_floats(np.ones(len(inputs)) if matrix.input_gains is None else matrix.input_gains),
+        writer.write_floats(
+            np.ones(len(inputs)) if matrix.input_gains is None else matrix.input_gains
+        ),
         writer.write_floats(np.full(len(outputs), matrix.scale)),
         writer.write_floats(biases),
         writer.write_floats(matrix.output_gains),

@@ -43,7 +43,9 @@ def build(
             advance()
             cache_costs[name] = bench.cache_cost([name] * arch.layers)
         if not np.isfinite(cache_costs["int8"]):
-            raise OctavoError(f"{model.source.name} computes NaN on plain text: its weights are damaged.")
+            raise OctavoError(
+                f"{model.source.name} computes NaN on plain text: its weights are damaged."
+            )
         kept, cost = bench.guard_cache("fp8_e4m3", cache_costs["fp8_e4m3"])
         advance()
 
@@ -60,8 +62,8 @@ def _round(bench: Bench, exact: Weights, writer: WeightsWriter, guarded: bool) -
     writer.write([exact.embeddings()])
     table = []
     with progress("Rounding weights to int8", len(exact.table)) as advance:
-        for matrix, energy in zip(exact.table, bench.input_energies(), strict=True):
-            table.append(quantize(exact, matrix, energy, writer))
+        for matrix, samples in zip(exact.table, bench.inputs(), strict=True):
+            table.append(quantize(exact, matrix, samples, writer))
             advance()
     rounded = writer.publish(table)
     cost = bench.weights_cost(rounded)

@@ -17,9 +17,14 @@ from octavo.simd.tiles import Int8Product
 from octavo.simd.vector import LANES
 
 _HADAMARD = (functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 6) / 8).astype(np.float32)
-_HALVES = np.array([[lane % 4 // 2 == half for half in range(2)] for lane in range(LANES)], np.float32)
-# Of the mean, added to each channel's energy: a short text leaves some channels unexercised.
-_ENERGY_FLOOR = 0.1
+_HALVES = np.array(
+    [[lane % 4 // 2 == half for half in range(2)] for lane in range(LANES)], np.float32
+)
+# Of the median, added to each channel's energy: a short text leaves some channels unexercised.
+_ENERGY_FLOOR = 0.3
+# The first token lives in channels of its own, and every later token attends to it. Leaving it out
+# of the energies doubles the error.
+_FIRST_TOKEN_SHARE = 0.2
 _TINY = 1e-20
 
 
@@ -29,15 +34,18 @@ def _float_slices(source: Weights, matrix: Record) -> Iterator[Array]:
     panels = source.array(matrix["weights"], np.uint32, matrix["panels"], steps, LANES)
     for first in range(0, len(panels), SLICE_PANELS):
         rows = panels[first : first + SLICE_PANELS].transpose(0, 2, 1).reshape(-1, steps)
-        yield np.left_shift(np.ascontiguousarray(rows).view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+        yield np.left_shift(np.ascontiguousarray(rows).view(np.uint16), 16, dtype=np.uint32).view(
+            np.float32
+        )
 
 
-def _smoothing(input_energy: Array, weight_energy: Array) -> Array:
+def _smoothing(samples: Array, weight_energy: Array) -> Array:
     """What to multiply each input channel's weights by, and divide its activations by."""
-    inputs, weights = (
-        energy.astype(np.float64) + floor * energy.mean() + _TINY
-        for energy, floor in ((input_energy, _ENERGY_FLOOR), (weight_energy, 1e-4))
-    )
+    squares = np.square(samples, dtype=np.float64)
+    shares = squares / (squares.sum(1, keepdims=True) + _TINY)
+    inputs = shares.mean(0) + _FIRST_TOKEN_SHARE * shares[0]
+    inputs += _ENERGY_FLOOR * np.median(inputs) + 1e-4 * inputs.mean() + _TINY
+    weights = weight_energy + 1e-4 * weight_energy.mean(dtype=np.float64) + _TINY
     factors = (inputs / weights) ** 0.25
     # Activations have a scale per group anyway, so evening out the weights' groups is free.
     group_sizes = np.sqrt((weights * factors**2).reshape(-1, LANES).mean(1))
@@ -57,11 +65,11 @@ def quantize_rows(values: Array) -> tuple[Array, Array]:
     return rotated.astype(np.uint8), scales
 
 
-def quantize(source: Weights, matrix: Record, input_energy: Array, writer: WeightsWriter) -> Record:
-    """`input_energy` is each input channel's mean square on typical text."""
+def quantize(source: Weights, matrix: Record, samples: Array, writer: WeightsWriter) -> Record:
+    """`samples` is the matrix's input [tokens, inputs] on a typical text."""
     outputs, inputs = matrix["panels"] * LANES, matrix["groups"] * LANES
     energies = [np.einsum("oi,oi->i", part, part) for part in _float_slices(source, matrix)]
-    smoothing = _smoothing(input_energy, np.sum(energies, axis=0) / outputs)
+    smoothing = _smoothing(samples, np.sum(energies, axis=0) / outputs)
     scales = []
 
     def panels() -> Iterator[Array]:

@@ -74,5 +74,7 @@ class Rotations:
     def at(self, positions: npt.NDArray[np.int32]) -> npt.NDArray[np.float32]:
         """[positions, ropes, 2, width]"""
         # Angles are rounded to float32, as they were in training.
-        angles = (positions.astype(np.float32)[:, None, None] * self._frequencies).astype(np.float64)
+        angles = (positions.astype(np.float32)[:, None, None] * self._frequencies).astype(
+            np.float64
+        )
         return (np.stack([np.cos(angles), np.sin(angles)], axis=2) * self._gains).astype(np.float32)

@@ -44,7 +44,9 @@ class Weights:
     def embeddings(self) -> Array:
         """[padded vocabulary, groups, 64], as the LM head's shape implies."""
         head = self.table[-1]
-        return self.array(LINE_BYTES, ml_dtypes.bfloat16, head["panels"] * LANES, head["groups"], LANES)
+        return self.array(
+            LINE_BYTES, ml_dtypes.bfloat16, head["panels"] * LANES, head["groups"], LANES
+        )
 
     def copy(self, matrix: Record, fields: Iterable[str], writer: "WeightsWriter") -> Record:
         """The record of `matrix`, with the data of `fields` written again by `writer`."""

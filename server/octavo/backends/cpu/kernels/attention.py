@@ -74,7 +74,10 @@ def attend(decoder: Decoder, step: Step, scratch: Scratch, index: int, task: int
                 sums, values = at(scratch.sums, group, band), at(scratch.values, group)
                 multiply(number_format, sums, at(scratch.weights, 0), count, values, 0)
 
-    matrix, operands = decoder.matrices[index * MATRICES_PER_LAYER + OUTPUT], at(step.operands, OUTPUT)
+    matrix, operands = (
+        decoder.matrices[index * MATRICES_PER_LAYER + OUTPUT],
+        at(step.operands, OUTPUT),
+    )
     for row in range(rows):
         share = ONE / total(load(at(scratch.totals, row)))
         for group in range(groups):

@@ -124,7 +124,14 @@ def write_head(
 
 @kernel
 def read_page(
-    layer: Record, page: int, side: int, groups: int, panels: int, slot: int, scales: int, later: int
+    layer: Record,
+    page: int,
+    side: int,
+    groups: int,
+    panels: int,
+    slot: int,
+    scales: int,
+    later: int,
 ) -> None:
     """Widen one side of a page into its `slot` of four in `panels`, and prefetch page `later`."""
     cache_format = layer.cache_format
@@ -136,7 +143,9 @@ def read_page(
                 step, columns = cell, slot
             else:
                 step, columns = slot * (BLOCK_TOKENS // 4) + (cell >> 2), cell & 3
-            target = panels + group * WIDE_PANEL_BYTES + step * 2 * ODD_OFFSET + columns * LINE_BYTES
+            target = (
+                panels + group * WIDE_PANEL_BYTES + step * 2 * ODD_OFFSET + columns * LINE_BYTES
+            )
             prefetch(later + offset)
             if cache_format == CACHE_E4M3:
                 widen_e4m3(target, page + offset)

@@ -76,7 +76,9 @@ def normalize(
             store(residual + offset, load(residual + offset) + load(branch + offset))
     scale = _inverse_rms(residual, VECTOR_BYTES, groups, size, epsilon)
     for group in range(groups):
-        write_input(matrix, operands, group, row, rows, load(residual + group * VECTOR_BYTES) * scale)
+        write_input(
+            matrix, operands, group, row, rows, load(residual + group * VECTOR_BYTES) * scale
+        )
 
 
 @kernel

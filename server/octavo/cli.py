@@ -1,0 +1,104 @@
+"""The `octavo` command. Each subcommand imports what it needs, so that all start quickly."""
+
+import functools
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from octavo.errors import OctavoError
+from octavo.logs import configure_logging
+from octavo.settings import Settings, flag_name, load_settings
+
+log = logging.getLogger(__name__)
+
+# For this process and all that it starts.
+_QUIET_LIBRARIES = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "TOKENIZERS_PARALLELISM": "false",  # the cores belong to the model
+}
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="octavo")
+def main() -> None:
+    """An OpenAI-compatible LLM server for machines without NVIDIA GPUs."""
+    for name, value in _QUIET_LIBRARIES.items():
+        os.environ.setdefault(name, value)
+
+
+def _command(run: Callable[..., None]) -> click.Command:
+    """A subcommand that takes MODEL, --config and a flag for each setting."""
+
+    @functools.wraps(run)
+    def command(config: Path | None, **values: Any) -> None:
+        flags = {name: values.pop(name) for name in Settings.model_fields}
+        configure_logging("text")
+        try:
+            settings = load_settings(flags, os.environ, config)
+            configure_logging(settings.log_format)
+            run(settings, **values)
+        except OctavoError as error:
+            log.error("%s", error)
+            sys.exit(1)
+
+    made = main.command()(command)
+    made.params.append(click.Argument(["model"], required=False))
+    config_help = "A YAML file of settings. Flags and OCTAVO_* variables win over it."
+    config_type = click.Path(path_type=Path)
+    made.params.append(
+        click.Option(["--config"], type=config_type, envvar="OCTAVO_CONFIG", help=config_help)
+    )
+    for name, field in Settings.model_fields.items():
+        if name != "model":
+            has_default = isinstance(field.default, str | int | float)
+            text = (
+                f"{field.description} Default: {field.default}."
+                if has_default
+                else field.description
+            )
+            made.params.append(click.Option([flag_name(name)], metavar="VALUE", help=text))
+    return made
+
+
+@_command
+def serve(settings: Settings) -> None:
+    """Serve MODEL, a Hugging Face id or a folder."""
+    # A signal may come before the server has its own handlers.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    from octavo.gateway import server
+
+    server.serve(settings)
+
+
+@_command
+def check(settings: Settings) -> None:
+    """Say which back end, formats, threads and memory would be used, and why."""
+    from octavo.backends.choice import choose_backend
+    from octavo.settings import read_user_text
+    from octavo.text.template import ChatTemplate
+
+    if path := settings.chat_template:
+        ChatTemplate(read_user_text(path), {}, str(path))
+    for subject, reason in {
+        "Model": settings.model,
+        **choose_backend(settings).plan.reasons,
+    }.items():
+        click.echo(f"{subject + ':':<17}{reason}")
+
+
+@_command
+def prepare(settings: Settings) -> None:
+    """Download, convert and compile MODEL into the cache, so that serving starts quickly."""
+    from octavo.backends.choice import choose_backend
+
+    choose_backend(settings).prepare()
+    log.info("%s is ready in %s", settings.model, settings.cache_dir)

@@ -1,0 +1,1 @@
+"""The process that clients talk to: HTTP, text, admission, metrics and supervision."""

@@ -1,0 +1,141 @@
+"""/v1/completions"""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from fastapi import Response
+from pydantic import Field
+
+from octavo.errors import BadRequest
+from octavo.gateway import limits
+from octavo.gateway.api.chunks import ChoicesDialect
+from octavo.gateway.api.routing import TheService, make_router
+from octavo.gateway.api.sampling import SamplingFields, TopLogprobs
+from octavo.gateway.exchange import Exchange, Json
+from octavo.gateway.generation import Piece
+from octavo.gateway.served_model import ServedModel
+from octavo.messages import Score
+from octavo.text.detokenizer import Detokenizer, TextOptions
+
+router = make_router()
+
+_USUAL_MAX_TOKENS = 16  # as OpenAI's
+_nonempty = Field(min_length=1, fail_fast=True)
+_Ids = Annotated[list[int], _nonempty]
+
+
+class CompletionRequest(SamplingFields):
+    prompt: str | _Ids | Annotated[list[str], _nonempty] | Annotated[list[_Ids], _nonempty]
+    echo: bool = False
+    logprobs: TopLogprobs | None = None
+    add_special_tokens: bool = True
+    """For text prompts. Token ids are never added to."""
+    best_of: int | None = None
+    """Only equal to n."""
+    suffix: Literal[""] = ""
+
+    @property
+    def prompts(self) -> list[Any]:
+        is_single = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
+        return [self.prompt] if is_single else list(self.prompt)
+
+
+@dataclass(frozen=True)
+class _Echo:
+    text: str
+    offsets: list[int]
+
+
+class _Completion(ChoicesDialect):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, body: CompletionRequest, model: ServedModel, model_name: str) -> None:
+        super().__init__(model_name, body.stream_options)
+        if body.best_of not in (None, body.n):
+            raise BadRequest("best_of is supported only when it equals n.", param="best_of")
+        if body.token_limit == 0 and not body.echo:
+            raise BadRequest("max_tokens may be 0 only with echo.", param="max_tokens")
+        self._body, self._vocabulary = body, model.vocabulary
+        self._echoes: list[_Echo] = []
+        self._begun: set[int] = set()
+        self.jobs = []
+        constraint, scored = body.checked(body.constraint()), 0
+        scores_prompt = body.echo and body.logprobs is not None
+        for prompt in body.prompts:
+            is_text = isinstance(prompt, str)
+            ids = model.encode(prompt, body.add_special_tokens, "prompt") if is_text else prompt
+            limit = model.reply_limit(len(ids), body.token_limit, _USUAL_MAX_TOKENS, "prompt")
+            model.check_ids(ids, "prompt")
+            scored += scores_prompt * len(ids) * body.n * ((body.logprobs or 0) + 1)
+            if scored > limits.PROMPT_LOGPROBS:
+                message = (
+                    f"Over {limits.PROMPT_LOGPROBS} prompt logprobs. Send fewer prompts at once."
+                )
+                raise BadRequest(message, param="logprobs")
+            self.jobs += body.jobs(
+                model,
+                ids,
+                limit,
+                logprobs=body.logprobs,
+                constraint=constraint,
+                score_prompt=scores_prompt,
+            )
+            self._echoes.append(self._echo(prompt) if body.echo else _Echo("", []))
+
+    def _echo(self, prompt: str | list[int]) -> _Echo:
+        if isinstance(prompt, str):
+            return _Echo(prompt, self._vocabulary.offsets(prompt, self._body.add_special_tokens))
+        detokenizer, offsets, parts = Detokenizer(self._vocabulary, TextOptions()), [], []
+        for token in prompt:
+            offsets.append(detokenizer.length)
+            parts.append(detokenizer.add(token))
+        return _Echo("".join(parts) + detokenizer.finish(), offsets)
+
+    def choice(self, piece: Piece, is_whole: bool) -> Json | None:
+        echo, text = self._echoes[piece.index // self._body.n], piece.text
+        rows: list[tuple[int, Score | None, int]] = []
+        if self._body.echo and piece.index not in self._begun:
+            self._begun.add(piece.index)
+            text = echo.text + text
+            if self._body.logprobs is not None:
+                scores = None, *piece.prompt_scores
+                rows += zip(self.jobs[piece.index].prompt, scores, echo.offsets, strict=True)
+        rows += [(token.id, token.score, len(echo.text) + token.offset) for token in piece.tokens]
+        if not (text or rows or piece.finish_reason):
+            return None
+        return {
+            "index": piece.index,
+            "text": text,
+            "logprobs": None if self._body.logprobs is None else self._logprobs(rows),
+            "finish_reason": piece.finish_reason,
+        }
+
+    def _logprobs(self, rows: list[tuple[int, Score | None, int]]) -> Json:
+        name_of = self._vocabulary.name_of
+
+        def alternatives(token: int, score: Score) -> dict[str, float]:
+            best: dict[str, float] = {}
+            for other, logprob in zip(score.top_ids, score.top_logprobs, strict=True):
+                best.setdefault(name_of(other), logprob)  # where names clash, the likelier stays
+            best.setdefault(name_of(token), score.logprob)
+            return best
+
+        return {
+            "tokens": [name_of(token) for token, _, _ in rows],
+            "token_logprobs": [score and score.logprob for _, score, _ in rows],
+            "top_logprobs": [score and alternatives(token, score) for token, score, _ in rows],
+            "text_offset": [offset for _, _, offset in rows],
+        }
+
+
+@router.post("/v1/completions")
+async def create_completion(body: CompletionRequest, service: TheService) -> Response:
+    """Continue one or more prompts, given as text or token ids."""
+    sequences = len(body.prompts) * body.n
+    return Exchange(
+        service,
+        body.model,
+        sequences,
+        body.stream,
+        lambda model: _Completion(body, model, service.name),
+    )

@@ -1,0 +1,201 @@
+"""The fields that every generating route takes, and the jobs that they make."""
+
+import json
+from typing import Annotated, Any, Literal
+
+import llguidance
+from pydantic import BeforeValidator, Field, model_validator
+
+from octavo.constraints import grammar_source
+from octavo.errors import BadRequest
+from octavo.gateway import limits
+from octavo.gateway.api.routing import Shape
+from octavo.gateway.generation import Job
+from octavo.gateway.served_model import ServedModel
+from octavo.messages import Constraint, Sampling
+from octavo.text.detokenizer import TextOptions
+
+Schema = dict[str, Any]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
+_Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
+_Stops = Annotated[list[_Stop], Field(max_length=limits.STOP_STRINGS, fail_fast=True)]
+_TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+_SchemaOrText = Annotated[
+    Schema, BeforeValidator(lambda v: json.loads(v) if isinstance(v, str) else v)
+]
+
+_MODEL_DEFAULTS = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
+
+
+class NamedSchema(Shape):
+    name: str = ""
+    description: str = ""
+    schema_: Schema = Field({"type": "object"}, alias="schema")
+    strict: bool = True
+    """Output always follows the schema."""
+
+
+class ResponseFormat(Shape):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> "ResponseFormat":
+        if (self.type == "json_schema") != bool(self.json_schema):
+            raise ValueError("json_schema goes with the type json_schema")
+        return self
+
+
+class StructuredOutputs(Shape):
+    json_: _SchemaOrText | None = Field(None, alias="json")
+    json_object: Literal[True] | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
+    grammar: str | None = None
+    """In Lark or GBNF."""
+
+    @model_validator(mode="after")
+    def _check(self) -> "StructuredOutputs":
+        if len(self.model_fields_set) != 1:
+            raise ValueError("Give one of json, json_object, regex, choice and grammar")
+        return self
+
+
+class StreamOptions(Shape):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: bool = False
+
+
+class CommonFields(Shape):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    cache_salt: Annotated[str, Field(max_length=1024)] = ""
+    # These never change the output.
+    user: str | None = None
+    metadata: dict[str, Any] | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    service_tier: str | None = None
+
+
+class SamplingFields(CommonFields):
+    n: Annotated[int, Field(ge=1, le=limits.CHOICES)] = 1
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    min_tokens: Count = 0
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    logit_bias: dict[_TokenKey, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        {}, max_length=limits.BIASED_TOKENS
+    )
+    stop: _Stop | _Stops = []
+    stop_token_ids: list[Count] = Field([], max_length=limits.STOP_TOKENS, fail_fast=True)
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs | None = None
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    def constraint(self) -> Constraint | None:
+        form, extra = self.response_format, self.structured_outputs
+        if extra and form.type != "text":
+            raise BadRequest(
+                "Give response_format or structured_outputs, not both.", param="response_format"
+            )
+        if form.type == "json_object" or (extra and extra.json_object):
+            return Constraint("json_schema", '{"type": "object"}')
+        if form.json_schema:
+            return Constraint("json_schema", json.dumps(form.json_schema.schema_))
+        if not extra:
+            return None
+        if extra.choice:
+            choices = (json.dumps(choice, ensure_ascii=False) for choice in extra.choice)
+            return Constraint("grammar", "start: " + " | ".join(choices))
+        if extra.regex is not None:
+            return Constraint("regex", extra.regex)
+        if extra.grammar is not None:
+            return Constraint("grammar", extra.grammar)
+        return Constraint("json_schema", json.dumps(extra.json_))
+
+    def checked(self, constraint: Constraint | None, param: str = "") -> Constraint | None:
+        if not constraint:
+            return None
+        param = param or ("structured_outputs" if self.structured_outputs else "response_format")
+        for name in "ignore_eos", "min_tokens":
+            if getattr(self, name):
+                raise BadRequest(
+                    f"{name} cannot go with {param}, which decides the end.", param=name
+                )
+        if len(constraint.source) > limits.GRAMMAR_CHARACTERS:
+            raise BadRequest(
+                f"{param} is over {limits.GRAMMAR_CHARACTERS} characters.", param=param
+            )
+        try:
+            problem = llguidance.LLMatcher.validate_grammar(grammar_source(constraint))
+        except ValueError as error:
+            problem = str(error)
+        if problem:
+            raise BadRequest(f"{param} cannot be enforced: {problem[:500]}", param=param)
+        return constraint
+
+    def jobs(
+        self,
+        model: ServedModel,
+        prompt: list[int],
+        max_tokens: int,
+        *,
+        logprobs: int | None,
+        constraint: Constraint | None,
+        score_prompt: bool = False,
+        shown_ids: frozenset[int] = frozenset(),
+    ) -> list[Job]:
+        """One for each choice. `shown_ids` are special tokens that a parser needs to see."""
+        if self.min_tokens > max_tokens:
+            raise BadRequest(f"min_tokens is over the {max_tokens} allowed.", param="min_tokens")
+        biases = {int(token): bias for token, bias in self.logit_bias.items()}
+        model.check_ids(list(biases), "logit_bias")
+        model.check_ids(self.stop_token_ids, "stop_token_ids")
+        given = {
+            name: value for name in _MODEL_DEFAULTS if (value := getattr(self, name)) is not None
+        }
+        filters = model.description.sampling_defaults | given
+        filters["top_k"] = max(0, filters.get("top_k", 0))
+        ends = [] if self.ignore_eos else model.description.eos_token_ids
+        hidden = (
+            model.vocabulary.special_ids - shown_ids if self.skip_special_tokens else frozenset()
+        )
+        stops = [
+            stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop
+        ]
+        text = TextOptions(stops, self.include_stop_str_in_output, self.min_tokens, hidden)
+
+        def sampling(choice: int) -> Sampling:
+            return Sampling(
+                max_tokens=max_tokens,
+                min_tokens=self.min_tokens,
+                seed=None if self.seed is None else (self.seed + choice) % 2**63,
+                presence_penalty=self.presence_penalty,
+                frequency_penalty=self.frequency_penalty,
+                logit_bias=biases,
+                stop_token_ids=frozenset([*ends, *self.stop_token_ids]),
+                logprobs=logprobs,
+                score_prompt=score_prompt,
+                constraint=constraint,
+                **filters,
+            )
+
+        return [Job(prompt, sampling(n), text, self.cache_salt, n == 0) for n in range(self.n)]

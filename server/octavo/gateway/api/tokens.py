@@ -1,0 +1,66 @@
+"""The tokenizer's routes, in vLLM's shapes."""
+
+from fastapi import Response
+from pydantic import Field
+
+from octavo.gateway.api.conversation import ConversationFields
+from octavo.gateway.api.routing import Shape, TheService, make_router
+from octavo.gateway.exchange import json_response
+
+router = make_router()
+
+
+class TokenizeText(Shape):
+    model: str | None = None
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChat(ConversationFields):
+    model: str | None = None
+    return_token_strs: bool = False
+
+
+class Detokenize(Shape):
+    model: str | None = None
+    tokens: list[int] = Field(fail_fast=True)
+
+
+@router.post("/tokenize")
+async def tokenize(body: TokenizeText | TokenizeChat, service: TheService) -> Response:
+    """The token ids of a text, or of a conversation in the chat template."""
+    model = service.model(body.model)
+
+    def reply() -> Response:
+        text = (
+            body.prompt if isinstance(body, TokenizeText) else body.prompt_text(model, body.tools)
+        )
+        ids = model.vocabulary.encode(text, body.add_special_tokens)
+        names = list(map(model.vocabulary.name_of, ids)) if body.return_token_strs else None
+        return json_response(
+            {"count": len(ids), "max_model_len": model.max_len, "tokens": ids, "token_strs": names}
+        )
+
+    with service.admission.admit(1):
+        return await service.off_loop(reply)
+
+
+@router.post("/detokenize")
+async def detokenize(body: Detokenize, service: TheService) -> Response:
+    """The text of token ids, special tokens included."""
+    model = service.model(body.model)
+    model.check_ids(body.tokens, "tokens")
+    with service.admission.admit(1):
+        return json_response(
+            {"prompt": await service.off_loop(lambda: model.vocabulary.decode(body.tokens))}
+        )
+
+
+@router.get("/tokenizer_info")
+async def tokenizer_info(service: TheService) -> Response:
+    """The special tokens and the chat template."""
+    model = service.model()
+    template = model.templates.get("default")
+    facts = {"chat_template": template and template.source, "model_max_length": model.max_len}
+    return json_response(model.description.special_tokens | facts)

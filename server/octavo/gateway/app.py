@@ -1,0 +1,43 @@
+"""Assembles the FastAPI application."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from fastapi.middleware.cors import CORSMiddleware
+
+from octavo.gateway.api import chat, completions, responses, status, tokens
+from octavo.gateway.failures import handle_failures
+from octavo.gateway.middleware import Gate
+from octavo.gateway.service import Service
+
+
+def create_app(
+    service: Service, on_supervisor_end: Callable[[asyncio.Task[None]], None]
+) -> FastAPI:
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        # Not awaited: the probes must answer while the model loads.
+        running = asyncio.create_task(service.supervisor.run())
+        running.add_done_callback(on_supervisor_end)
+        yield
+        await service.supervisor.stop(running)
+
+    app = FastAPI(title="Octavo", version=version("octavo"), lifespan=lifespan, redoc_url=None)
+    app.state.service = service
+    for module in completions, chat, responses, tokens, status:
+        app.include_router(module.router)
+    handle_failures(app, service.metrics)
+    settings = service.settings
+    app.add_middleware(Gate, api_key=settings.api_key and settings.api_key.get_secret_value())
+    if origins := [origin.strip().rstrip("/") for origin in settings.allowed_origins if origin]:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "retry-after"],
+        )
+    return app

@@ -1,0 +1,138 @@
+"""The life of a generating request, whichever API it came through: admit, prepare, reply, log."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Any, Protocol
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from octavo.errors import ApiError
+from octavo.gateway.generation import Generation, Job, Piece, Usage
+from octavo.gateway.served_model import ServedModel
+from octavo.gateway.service import Service
+
+log = logging.getLogger(__name__)
+
+Json = dict[str, Any]
+
+_KEEP_ALIVE_S = 15  # proxies drop a stream that is silent for a minute, as in a long queue
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Dialect(Protocol):
+    """One request in one API's shapes."""
+
+    jobs: list[Job]
+
+    def whole(self, pieces: list[Piece], usage: Usage) -> Json: ...
+
+    def events(self, piece: Piece, usage: Usage) -> Iterable[bytes]: ...
+
+    def last_events(self, usage: Usage) -> Iterable[bytes]: ...
+
+    def error_events(self, error: ApiError, usage: Usage) -> Iterable[bytes]: ...
+
+
+def event(payload: Json) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(payload)
+
+
+def json_response(
+    body: object, status: int = 200, headers: dict[str, str] | None = None
+) -> Response:
+    return Response(msgspec.json.encode(body), status, headers, "application/json")
+
+
+class Exchange(Response):
+    """A client that disconnects, at any stage, frees everything at once."""
+
+    def __init__(
+        self,
+        service: Service,
+        model_name: str | None,
+        sequences: int,
+        stream: bool,
+        prepare: Callable[[ServedModel], Dialect],
+    ) -> None:
+        super().__init__()
+        self._service, self._model = service, service.model(model_name)
+        self._sequences, self._stream, self._prepare = sequences, stream, prepare
+        self._is_streaming = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service = self._service
+        with service.admission.admit(self._sequences) as free_place:
+            generation = Generation(
+                service.supervisor, service.metrics, free_place, time.monotonic()
+            )
+            reply = asyncio.create_task(self._reply(generation, scope, receive, send))
+            # The body has been read, so all that can come is the disconnect.
+            tasks = [reply, asyncio.ensure_future(receive())]
+            try:
+                while not any(task.done() for task in tasks):
+                    await asyncio.wait(tasks, timeout=_KEEP_ALIVE_S, return_when="FIRST_COMPLETED")
+                    if self._is_streaming and not any(task.done() for task in tasks):
+                        await send(
+                            {"type": "http.response.body", "body": b":\n\n", "more_body": True}
+                        )
+                if reply.done():
+                    reply.result()
+            finally:
+                for task in tasks:
+                    task.cancel()
+                generation.close()
+                if generation.outcomes:
+                    _log_request(scope, generation)
+
+    async def _reply(
+        self, generation: Generation, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        dialect = await self._service.off_loop(lambda: self._prepare(self._model))
+        generation.start(dialect.jobs, self._model.vocabulary)
+        if not self._stream:
+            pieces = await generation.whole()
+            body = await self._service.off_loop(lambda: dialect.whole(pieces, generation.usage))
+            return await json_response(body)(scope, receive, send)
+        await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
+        self._is_streaming = True
+        async for events in self._events(dialect, generation):
+            if body_part := b"".join(events):
+                await send({"type": "http.response.body", "body": body_part, "more_body": True})
+        self._is_streaming = False
+        return await send({"type": "http.response.body", "body": b""})
+
+    async def _events(
+        self, dialect: Dialect, generation: Generation
+    ) -> AsyncIterator[Iterable[bytes]]:
+        usage = generation.usage
+        try:
+            async for pieces in generation.pieces():
+                events = (line for piece in pieces for line in dialect.events(piece, usage))
+                is_large = any(piece.prompt_scores for piece in pieces)
+                yield await asyncio.to_thread(list, events) if is_large else events
+        except ApiError as error:
+            yield dialect.error_events(error, usage)
+        else:
+            yield dialect.last_events(usage)
+
+
+def _log_request(scope: Scope, generation: Generation) -> None:
+    usage, first = generation.usage, generation.first_token_at
+    fields = {
+        "id": scope["state"]["request_id"],
+        "outcome": ",".join(sorted(generation.outcomes)),
+        "prompt_tokens": usage.prompt_tokens,
+        "cached_tokens": usage.cached_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "first_token_s": first and round(first - generation.arrived_at, 3),
+        "total_s": round(time.monotonic() - generation.arrived_at, 3),
+    }
+    log.info("%s", scope["route"].path, extra={"fields": fields})

@@ -1,0 +1,187 @@
+"""One HTTP request's sequences in flight: their deltas become pieces of text."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+
+from octavo.errors import ApiError
+from octavo.gateway.metrics import Metrics
+from octavo.gateway.supervisor import Supervisor
+from octavo.messages import Delta, Sampling, Score
+from octavo.text.detokenizer import Detokenizer, TextOptions
+from octavo.text.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Job:
+    """One choice to generate."""
+
+    prompt: list[int]
+    sampling: Sampling
+    text: TextOptions
+    cache_salt: str
+    is_first_choice: bool  # of its prompt, which usage counts once
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredToken:
+    id: int
+    score: Score
+    offset: int  # in the generated text
+
+
+@dataclass(slots=True)
+class Piece:
+    """What one choice has produced since its last piece was taken."""
+
+    index: int
+    text: str = ""
+    tokens: list[ScoredToken] = field(default_factory=list)
+    prompt_scores: list[Score] = field(default_factory=list)
+    finish_reason: str | None = None
+
+
+@dataclass
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Generation:
+    """Pieces merge while they wait, so a slow reader costs no more than its reply's size."""
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        metrics: Metrics,
+        free_place: Callable[[], None],
+        arrived_at: float,
+    ) -> None:
+        self.supervisor, self.metrics, self.arrived_at = supervisor, metrics, arrived_at
+        self.usage = Usage()
+        self.first_token_at: float | None = None
+        self.outcomes: set[str] = set()
+        self._free_place = free_place
+        self._open: set[_Choice] = set()
+        self._pieces: dict[int, Piece] = {}
+        self._news = asyncio.Event()
+        self._failure: ApiError | None = None
+
+    def start(self, jobs: list[Job], vocabulary: Vocabulary) -> None:
+        for index, job in enumerate(jobs):
+            self._open.add(_Choice(self, index, job, vocabulary))
+            self.usage.prompt_tokens += len(job.prompt) * job.is_first_choice
+
+    async def pieces(self) -> AsyncIterator[list[Piece]]:
+        """As they come. Raises ApiError if any choice fails."""
+        while self._open or self._pieces or self._failure:
+            await self._news.wait()
+            self._news.clear()
+            if pieces := list(self._pieces.values()):
+                self._pieces = {}
+                yield pieces
+            elif self._failure:
+                raise self._failure
+            if self._failure:
+                self._news.set()
+
+    async def whole(self) -> list[Piece]:
+        """One piece for each choice."""
+        while self._open:
+            await self._news.wait()
+            self._news.clear()
+        if self._failure:
+            raise self._failure
+        return sorted(self._pieces.values(), key=lambda piece: piece.index)
+
+    def close(self, outcome: str = "abort") -> None:
+        for choice in list(self._open):
+            choice.end(outcome)
+
+    def piece(self, index: int) -> Piece:
+        self._news.set()
+        return self._pieces.get(index) or self._pieces.setdefault(index, Piece(index))
+
+    def fail(self, error: ApiError) -> None:
+        self._failure = error
+        self._news.set()
+        self.close("error")
+
+    def retire(self, choice: "_Choice", outcome: str) -> None:
+        self._open.remove(choice)
+        self.outcomes.add(outcome)
+        self._free_place()
+
+
+class _Choice:
+    def __init__(
+        self, generation: Generation, index: int, job: Job, vocabulary: Vocabulary
+    ) -> None:
+        self._generation, self._index, self._job = generation, index, job
+        self._detokenizer = Detokenizer(vocabulary, job.text)
+        self._prompt_scores: list[Score] = []
+        self._tokens = 0
+        self._first_at = self._last_at = 0.0
+        self._id = generation.supervisor.submit(job.prompt, job.sampling, job.cache_salt, self)
+
+    def on_delta(self, delta: Delta) -> None:
+        if delta.finish_reason == "error":
+            return self.on_failure(ApiError(delta.error, code="generation_failed"))
+        self._prompt_scores += delta.prompt_scores
+        if not (delta.token_ids or delta.finish_reason):
+            return None
+        piece, detokenizer = self._generation.piece(self._index), self._detokenizer
+        if self._prompt_scores:
+            piece.prompt_scores, self._prompt_scores = self._prompt_scores, []
+        taken = 0
+        for token in delta.token_ids:
+            if delta.scores:
+                piece.tokens.append(ScoredToken(token, delta.scores[taken], detokenizer.length))
+            taken += 1
+            is_stop_token = (
+                delta.finish_reason == "stop" and token in self._job.sampling.stop_token_ids
+            )
+            if self._job.text.include_stop or not is_stop_token:
+                piece.text += detokenizer.add(token)
+            if detokenizer.stopped:
+                break
+        self._count(taken, delta.cached_tokens)
+        if reason := "stop" if detokenizer.stopped else delta.finish_reason:
+            piece.text += detokenizer.finish()
+            piece.finish_reason = reason
+            self.end(reason)
+        return None
+
+    def on_failure(self, error: ApiError) -> None:
+        self._generation.fail(error)
+
+    def end(self, outcome: str) -> None:
+        generation, metrics = self._generation, self._generation.metrics
+        generation.supervisor.abort(self._id)
+        generation.retire(self, outcome)
+        metrics.outcomes[outcome].inc()
+        if outcome in ("stop", "length"):
+            metrics.latency.observe(self._last_at - generation.arrived_at)
+            metrics.prompt_lengths.observe(len(self._job.prompt))
+            metrics.reply_lengths.observe(self._tokens)
+            if self._tokens > 1:
+                metrics.per_token.observe((self._last_at - self._first_at) / (self._tokens - 1))
+
+    def _count(self, tokens: int, cached_tokens: int) -> None:
+        generation, metrics, now = self._generation, self._generation.metrics, time.monotonic()
+        if self._first_at:
+            metrics.between_tokens.observe(now - self._last_at)
+        else:
+            self._first_at = now
+            generation.first_token_at = generation.first_token_at or now
+            generation.usage.cached_tokens += cached_tokens * self._job.is_first_choice
+            metrics.first_token.observe(now - generation.arrived_at)
+            metrics.prompt_tokens.inc(len(self._job.prompt))
+            metrics.prefix_queries.inc(len(self._job.prompt))
+            metrics.prefix_hits.inc(cached_tokens)
+        self._last_at = now
+        self._tokens += tokens
+        generation.usage.completion_tokens += tokens
+        metrics.generated_tokens.inc(tokens)

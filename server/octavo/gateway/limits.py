@@ -1,0 +1,16 @@
+"""Limits on a request. Each is well above what real clients send; docs/operations.md lists them."""
+
+BODY_BYTES = 8 << 20
+JSON_DEPTH = 64
+JSON_VALUES = 500_000  # token ids count
+CHARACTERS_PER_TOKEN = 32  # longer text is refused without being tokenized
+MESSAGES = 4096
+CHOICES = 128
+STOP_STRINGS = 64
+STOP_CHARACTERS = 1024
+STOP_TOKENS = 64
+BIASED_TOKENS = 4096
+TOOLS = 256
+GRAMMAR_CHARACTERS = 256 << 10
+TOP_LOGPROBS = 20
+PROMPT_LOGPROBS = 3_000_000  # in one request: scored tokens times their entries

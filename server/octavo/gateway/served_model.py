@@ -1,0 +1,70 @@
+"""The gateway's view of the loaded model: its vocabulary, template and limits."""
+
+from pathlib import Path
+
+from octavo.errors import BadRequest
+from octavo.gateway import limits
+from octavo.messages import Ready
+from octavo.models.description import TOKENIZER_FILE, read_description
+from octavo.text.template import ChatTemplate
+from octavo.text.vocabulary import Vocabulary
+
+
+class ServedModel:
+    def __init__(self, ready: Ready, template_override: tuple[str, Path] | None) -> None:
+        self.ready, self.max_len = ready, ready.capacity.max_model_len
+        self.description = read_description(Path(ready.description_dir))
+        self.vocabulary = Vocabulary(Path(ready.description_dir) / TOKENIZER_FILE)
+        sources, origin = self.description.chat_templates, "The model's chat template"
+        if template_override:
+            sources, origin = {"default": template_override[0]}, str(template_override[1])
+        special_tokens = self.description.special_tokens
+        self.templates = {
+            name: ChatTemplate(source, special_tokens, origin)
+            for name, source in sources.items()
+            if name in ("default", "tool_use")
+        }
+
+    def template(self, with_tools: bool) -> ChatTemplate:
+        name = "tool_use" if with_tools and "tool_use" in self.templates else "default"
+        if name not in self.templates:
+            raise BadRequest(
+                "This model has no chat template. Use /v1/completions, or start the server with "
+                "--chat-template FILE.",
+                param="messages",
+            )
+        return self.templates[name]
+
+    def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
+        if len(text) > self.max_len * limits.CHARACTERS_PER_TOKEN:
+            raise self._too_long(f"the prompt has {len(text)} characters", param)
+        return self.vocabulary.encode(text, add_special_tokens)
+
+    def check_ids(self, token_ids: list[int], param: str) -> None:
+        if token_ids and not 0 <= min(token_ids) <= max(token_ids) < self.description.vocab_size:
+            largest = self.description.vocab_size - 1
+            raise BadRequest(f"{param}: token ids must be from 0 to {largest}.", param=param)
+
+    def reply_limit(
+        self, prompt_tokens: int, asked: int | None, usual: int | None, param: str
+    ) -> int:
+        """How many tokens may be generated. What was `asked` for must fit; `usual` is cut to fit."""
+        room = self.max_len - prompt_tokens
+        if not prompt_tokens:
+            raise BadRequest("The prompt is empty.", param=param)
+        if room < (asked != 0):
+            raise self._too_long(f"the prompt has {prompt_tokens} tokens", param)
+        if asked is None:
+            return min(room, usual or room)
+        if asked > room:
+            reason = f"the prompt has {prompt_tokens} tokens and {asked} more were requested"
+            raise self._too_long(reason, "max_tokens")
+        return asked
+
+    def _too_long(self, reason: str, param: str) -> BadRequest:
+        # LiteLLM recognises the wording, and LangChain the code.
+        return BadRequest(
+            f"This model's maximum context length is {self.max_len} tokens, but {reason}.",
+            param=param,
+            code="context_length_exceeded",
+        )

@@ -1,0 +1,89 @@
+"""Runs the gateway on uvicorn, from binding the port to the exit."""
+
+import asyncio
+import contextlib
+import os
+import resource
+import signal
+import socket
+from collections.abc import Iterator
+
+import uvicorn
+import uvloop
+
+from octavo.errors import OctavoError
+from octavo.gateway.app import create_app
+from octavo.gateway.service import Service
+from octavo.settings import Settings
+
+_UNREAD_TIMEOUT_MS = 120_000  # a client that reads nothing for this long is dropped
+_FLUSH_S = 2  # for last replies to reach clients, after the drain
+_KEEP_ALIVE_S = 75  # longer than clients' and load balancers', so that they close first
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # uvicorn would stop listening at once; a draining server must answer 503
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=4096)
+    except OSError as error:
+        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else "unknown address"
+        raise OctavoError(
+            f"Cannot listen on {host} port {port}: {cause}. Set --host or --port."
+        ) from error
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_TIMEOUT_MS)
+    return listener
+
+
+async def _serve(settings: Settings, listener: socket.socket) -> None:
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    service = Service(settings, f"http://{host}:{listener.getsockname()[1]}")
+    stop, hurry = asyncio.Event(), asyncio.Event()
+    failures: list[BaseException] = []
+
+    def on_supervisor_end(running: asyncio.Task[None]) -> None:
+        if not running.cancelled() and (error := running.exception()):
+            failures.append(error)
+        server.should_exit = True
+
+    async def drain_when_told() -> None:
+        await stop.wait()
+        await service.drain(hurry)
+        server.should_exit = True
+
+    for number in signal.SIGTERM, signal.SIGINT:
+        asyncio.get_running_loop().add_signal_handler(
+            number, lambda: (hurry if stop.is_set() else stop).set()
+        )
+    config = uvicorn.Config(
+        create_app(service, on_supervisor_end),
+        http="httptools",
+        ws="none",
+        lifespan="on",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        backlog=4096,
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_graceful_shutdown=_FLUSH_S,
+    )
+    server = _Server(config)
+    draining = asyncio.create_task(drain_when_told())
+    await server.serve([listener])
+    draining.cancel()
+    if failures and not stop.is_set():
+        raise failures[0]
+
+
+def serve(settings: Settings) -> None:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # the usual 1,024 would refuse connections before a 429
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    uvloop.run(_serve(settings, _listen(settings.host, settings.port)))

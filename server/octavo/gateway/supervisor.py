@@ -1,0 +1,143 @@
+"""Keeps a worker running, and routes each of its deltas to whoever asked."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from octavo.errors import ApiError, OctavoError, Unavailable
+from octavo.gateway.worker_process import WorkerProcess, worker_process
+from octavo.messages import (
+    SHUTDOWN_TIMEOUT_S,
+    Abort,
+    Delta,
+    Failed,
+    Ready,
+    Report,
+    Request,
+    Sampling,
+    Stats,
+    Stop,
+)
+from octavo.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_MOST_CRASHES = 5  # in a row, each within _SETTLED_S of being ready
+_SETTLED_S = 60
+_FIRST_BACK_OFF_S = 0.25
+
+
+class Listener(Protocol):
+    """Hears deltas up to a final one, or else one failure. After `abort`, it hears nothing."""
+
+    def on_delta(self, delta: Delta) -> None: ...
+
+    def on_failure(self, error: ApiError) -> None: ...
+
+
+class Supervisor:
+    def __init__(
+        self,
+        settings: Settings,
+        on_ready: Callable[[Ready], None],
+        on_stats: Callable[[Stats], None],
+    ) -> None:
+        self._settings, self._on_ready, self._on_stats = settings, on_ready, on_stats
+        self._worker: WorkerProcess | None = None  # only while it is ready
+        self._listeners: dict[int, Listener] = {}
+        self._ids = itertools.count()
+        self._progress_at = 0.0
+        self._ready_at: float | None = None
+        self._stopping = False
+
+    @property
+    def is_ready(self) -> bool:
+        return self._worker is not None
+
+    def submit(self, prompt: list[int], sampling: Sampling, salt: str, listener: Listener) -> int:
+        if not self._worker:
+            raise Unavailable("The model is not ready.", code="not_ready")
+        if not self._listeners:
+            self._progress_at = time.monotonic()
+        request_id = next(self._ids)
+        self._worker.send(Request(request_id, prompt, sampling, salt))
+        self._listeners[request_id] = listener
+        return request_id
+
+    def abort(self, request_id: int) -> None:
+        if self._listeners.pop(request_id, None) and self._worker:
+            self._worker.send(Abort(request_id))
+
+    def fail_all(self, error: ApiError) -> None:
+        for request_id in list(self._listeners):
+            if listener := self._listeners.get(request_id):  # one may have aborted another
+                self.abort(request_id)
+                listener.on_failure(error)
+
+    async def run(self) -> None:
+        """Until `stop`. Raises OctavoError when there is no point in starting the worker again."""
+        crashes = 0
+        while True:
+            started = time.monotonic()
+            async with worker_process(self._settings) as worker:
+                await self._converse(worker)
+            if self._stopping:
+                return
+            if self._ready_at is None:
+                raise OctavoError(
+                    "The worker ended while loading. If no cause is above, check memory."
+                )
+            settled = started < self._ready_at < time.monotonic() - _SETTLED_S
+            crashes = 1 if settled else crashes + 1
+            if crashes == _MOST_CRASHES:
+                raise OctavoError(f"The worker failed {crashes} times in a row.")
+            delay_s = _FIRST_BACK_OFF_S * 2 ** (crashes - 1)
+            log.error("The worker ended unexpectedly. Restarting it in %.2f s", delay_s)
+            await asyncio.sleep(delay_s)
+
+    async def stop(self, running: asyncio.Task[None]) -> None:
+        """End the task that runs `run`. An engine that is up gets to shut down."""
+        self._stopping = True
+        if self._worker:
+            self._worker.send(Stop())
+            await asyncio.wait([running], timeout=SHUTDOWN_TIMEOUT_S)
+        running.cancel()
+        await asyncio.wait([running])
+
+    async def _converse(self, worker: WorkerProcess) -> None:
+        watchdog = asyncio.create_task(self._watch(worker))
+        try:
+            async for event in worker.events():
+                match event:
+                    case Report():
+                        self._dispatch(event)
+                    case Ready():
+                        await asyncio.to_thread(self._on_ready, event)
+                        self._worker, self._ready_at = worker, time.monotonic()
+                    case Failed():
+                        raise OctavoError(event.reason)
+        finally:
+            watchdog.cancel()
+            self._worker = None
+            self.fail_all(Unavailable("The model's worker failed.", code="worker_failed"))
+            self._on_stats(Stats())
+
+    def _dispatch(self, report: Report) -> None:
+        self._progress_at = time.monotonic()
+        self._on_stats(report.stats)
+        for delta in report.deltas:
+            if listener := self._listeners.get(delta.id):
+                if delta.finish_reason:
+                    del self._listeners[delta.id]
+                listener.on_delta(delta)
+
+    async def _watch(self, worker: WorkerProcess) -> None:
+        """Every step reports, even in the middle of a long prompt, so silence means a hang."""
+        timeout_s = self._settings.stall_timeout
+        while not self._listeners or time.monotonic() - self._progress_at < timeout_s:
+            await asyncio.sleep(min(1, timeout_s / 4))
+        log.error("The worker made no progress for %g s (--stall-timeout)", timeout_s)
+        worker.kill()

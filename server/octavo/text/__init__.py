@@ -1,0 +1,1 @@
+"""Between token ids and text: templates, detokenizing, stop strings, reasoning and tool calls."""

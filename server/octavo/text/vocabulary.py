@@ -1,0 +1,58 @@
+"""A model's tokenizer, and the exact bytes of each token."""
+
+import functools
+import re
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Byte-level BPE spells printable bytes as themselves, and the others with letters from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Vocabulary:
+    def __init__(self, tokenizer_file: Path) -> None:
+        self._tokenizer = Tokenizer.from_file(str(tokenizer_file))
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.added_ids: dict[str, int] = {token.content: n for n, token in added.items()}
+        self.special_ids = frozenset(n for n, token in added.items() if token.special)
+        # Decoders drop a leading space, so a token is decoded after another.
+        self._lead = self.encode("a", add_special_tokens=False)
+        self._lead_length = len(self.decode(self._lead))
+        self.bytes_of = functools.cache(self._bytes_of)
+        self.name_of = functools.cache(self._name_of)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Only the batch calls release the GIL.
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], False, add_special_tokens)[0].ids
+        return ids
+
+    def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Where each of `encode`'s tokens starts in the text."""
+        spans = self._tokenizer.encode_batch([text], False, add_special_tokens)[0].offsets
+        return [start for start, _ in spans]
+
+    def decode(self, token_ids: list[int]) -> str:
+        text: str = self._tokenizer.decode_batch([token_ids], skip_special_tokens=False)[0]
+        return text
+
+    def _bytes_of(self, token_id: int) -> bytes:
+        text = self.decode([*self._lead, token_id])[self._lead_length :]
+        if "\ufffd" in text:  # part of a character, or that very character
+            piece = self._tokenizer.id_to_token(token_id)
+            if match := _BYTE_TOKEN.fullmatch(piece):
+                return bytes.fromhex(match[1])
+            if set(piece) <= _BYTE_OF.keys():
+                return bytes(map(_BYTE_OF.__getitem__, piece))
+        return text.encode()
+
+    def _name_of(self, token_id: int) -> str:
+        """As OpenAI names tokens in logprobs: their text, or `bytes:\\xe2\\x80` if they have none."""
+        try:
+            return self.bytes_of(token_id).decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.bytes_of(token_id))

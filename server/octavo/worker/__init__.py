@@ -1,0 +1,1 @@
+"""The process that holds the model. Only it imports a model runtime."""
