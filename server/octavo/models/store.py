@@ -77,6 +77,8 @@ def _seal(draft: Path) -> Path:
     for path in draft.iterdir():
         with path.open("rb") as file:
             os.fsync(file.fileno())
+            if hasattr(os, "posix_fadvise"):  # read afresh, a file can be mapped in huge pages
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     return draft
 
 

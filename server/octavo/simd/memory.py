@@ -82,10 +82,10 @@ def prefetch(b: Builder, line: Value) -> None:
     emit_prefetch(b, line)
 
 
-@primitive(types.int64, address)
-def increment(b: Builder, counter: Value) -> Value:
-    """Add one atomically, publishing this thread's writes. Returns the count before."""
-    return b.atomic_rmw("add", b.inttoptr(counter, I64.as_pointer()), I64(1), "acq_rel")
+@primitive(types.int64, address, types.int64)
+def add_to(b: Builder, counter: Value, count: Value) -> Value:
+    """Add atomically, publishing this thread's writes. Returns the count before."""
+    return b.atomic_rmw("add", b.inttoptr(counter, I64.as_pointer()), count, "acq_rel")
 
 
 @primitive(types.int64, address)

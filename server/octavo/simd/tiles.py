@@ -167,11 +167,11 @@ def _advance(b: Builder, base: Value, count: Value, size: int) -> Value:
 
 
 class _Prefetcher:
-    """Walks once, in order, over a panel's worth of memory while all the tiles run."""
+    """Walks once, evenly, over a range of memory while all the tiles run."""
 
-    def __init__(self, b: Builder, start: Value, tiles: Value) -> None:
+    def __init__(self, b: Builder, start: Value, size: Value, advances: Value) -> None:
         self._next = cgutils.alloca_once_value(b, start)
-        self._stride = b.zext(b.udiv(I32(64), b.trunc(tiles, I32)), I64)
+        self._stride = b.zext(b.udiv(b.trunc(size, I32), b.trunc(advances, I32)), I64)
 
     def advance(self, b: Builder) -> None:
         """Call once for each line of the panel that a tile reads."""
@@ -219,14 +219,15 @@ def _emit_tile(
 
 
 def _multiplier(product: Product) -> Primitive:
-    @primitive(types.void, address, address, types.int64, address, types.int64)
+    @primitive(types.void, address, address, types.int64, address, address, types.int64)
     def multiply(
-        b: Builder, sums: Value, operands: Value, rows: Value, panel: Value, ahead: Value
+        b: Builder, sums: Value, operands: Value, rows: Value, panel: Value, later: Value, size: Value
     ) -> None:
-        """Meanwhile prefetches a panel's worth of memory, `ahead` bytes past `panel`."""
+        """Meanwhile prefetches `size` bytes at `later`, so that memory and arithmetic overlap."""
         tall = product.tile[0]
         tiles = b.udiv(b.add(rows, I64(tall - 1)), I64(tall))
-        prefetcher = _Prefetcher(b, b.add(panel, ahead), tiles)
+        lines = b.mul(tiles, I64(product.steps * _STEP_BYTES // 64))
+        prefetcher = _Prefetcher(b, later, size, lines)
 
         def tile(count: int, first: Value) -> None:
             row_sums = _advance(b, sums, first, VECTOR_BYTES)

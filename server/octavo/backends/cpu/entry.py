@@ -15,7 +15,7 @@ MEASUREMENTS_FILE = "measurements.json"
 
 _MADE_BY = (
     *("architecture", "checkpoint", "entry", "guard", "packing", "prepare", "quantize", "weights"),
-    *("kernels/layout", "kernels/cache", "../../simd/tiles"),
+    "kernels/layout",
 )
 
 

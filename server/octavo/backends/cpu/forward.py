@@ -82,6 +82,10 @@ class Forward:
             )
         self.residual[:rows] = embedded
         rotations = self._rotations.at(batch.positions)
+        matrices = len(decoder.matrices)
+        if not len(batch.logit_rows):  # then the last layer's keys and values are all that is left
+            matrices -= layout.MATRICES_PER_LAYER
+        phases = PHASES_PER_MATRIX * matrices
         step = Step(
             positions=batch.positions,
             table_starts=batch.block_starts[:-1].repeat(np.diff(batch.token_starts)),
@@ -95,11 +99,11 @@ class Forward:
             operands=self.operands,
             logits=self._logits,
             # New counters each time: a helper that wakes after the step has ended finds no work.
-            progress=np.zeros((PHASES_PER_MATRIX * len(decoder.matrices), 2, 8), np.int64),
+            progress=np.zeros((phases, len(self._scratches) + 1, 8), np.int64),
         )
-        for scratch in self._scratches[1:]:
-            self._helpers.submit(run_step, decoder, step, scratch)
-        run_step(decoder, step, self._scratches[0])
+        for thread, scratch in enumerate(self._scratches[1:], 1):
+            self._helpers.submit(run_step, decoder, step, scratch, thread)
+        run_step(decoder, step, self._scratches[0], 0)
         logits = self._logits.reshape(len(self._logits), -1)
         return logits[: len(batch.logit_rows), : self._arch.vocab_size]
 

@@ -4,6 +4,8 @@ The softmax runs online over spans of 64 tokens, aligned to the start of the seq
 result is the same whichever rows share its task.
 """
 
+from typing import Any
+
 import numpy as np
 
 from octavo.backends.cpu.kernels.activations import LOG2_E, soft_cap
@@ -52,27 +54,31 @@ def attend(decoder: Decoder, step: Step, scratch: Scratch, index: int, task: int
         for group in range(groups):
             store(at(scratch.sums, group, row), splat(0))
 
-    first_span = max(0, position + 1 - layer.window) // LANES
-    for span in range(first_span, last_block // SPAN_BLOCKS + 1):
+    def page(block: int) -> Any:
+        # Past the end, any page will do: its tokens get a weight of zero.
+        return at(decoder.cache, step.block_ids[table + min(block, last_block)]) + head_offset
+
+    # Each of a span's four parts (reading keys, reading values, and the two products) prefetches
+    # one page of the next span.
+    part = layer.page_bytes // groups
+    for span in range(max(0, position + 1 - layer.window) // LANES, last_block // SPAN_BLOCKS + 1):
+        here, ahead = span * SPAN_BLOCKS, (span + 1) * SPAN_BLOCKS
         for side, panels in ((KEYS, at(scratch.keys, 0)), (VALUES, at(scratch.values, 0))):
+            scales, later = at(scratch.cache_scales, side), page(ahead + side)
             for slot in range(SPAN_BLOCKS):
-                # Past the end, any page will do: its tokens get a weight of zero.
-                block = min(span * SPAN_BLOCKS + slot, last_block)
-                later = min(block + SPAN_BLOCKS, last_block)
-                page = at(decoder.cache, step.block_ids[table + block]) + head_offset
-                ahead = at(decoder.cache, step.block_ids[table + later]) + head_offset
-                scales = at(scratch.cache_scales, side)
-                read_page(layer, page, side, groups, panels, slot, scales, ahead)
+                read_page(layer, page(here + slot), side, groups, panels, slot, scales, later)
         for band in range(max(0, span * LANES - position) * per_kv, rows, BAND_ROWS):
             count = min(BAND_ROWS, rows - band)
             for group in range(groups):
                 query = ((head * groups + group) * step_rows + first) * per_kv + band
                 queries, keys = at(step.queries, query * size), at(scratch.keys, group)
-                multiply(number_format, at(scratch.scores, 0), queries, count, keys, 0)
+                later = page(ahead + 2) + group * part
+                multiply(number_format, at(scratch.scores, 0), queries, count, keys, later, part)
             _weigh(shape, layer, scratch, band, count, position + 1 - span * LANES)
             for group in range(groups):
                 sums, values = at(scratch.sums, group, band), at(scratch.values, group)
-                multiply(number_format, sums, at(scratch.weights, 0), count, values, 0)
+                later = page(ahead + 3) + group * part
+                multiply(number_format, sums, at(scratch.weights, 0), count, values, later, part)
 
     matrix, operands = (
         decoder.matrices[index * MATRICES_PER_LAYER + OUTPUT],

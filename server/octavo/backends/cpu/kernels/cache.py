@@ -133,9 +133,12 @@ def read_page(
     scales: int,
     later: int,
 ) -> None:
-    """Widen one side of a page into its `slot` of four in `panels`, and prefetch page `later`."""
+    """Widen one side of a page into its `slot` of four in `panels`, and prefetch the same
+    quarter of page `later`."""
     cache_format = layer.cache_format
     cell_bytes = LINE_BYTES * (2 if cache_format == CACHE_BFLOAT16 else 1)
+    stride = layer.page_bytes // (4 * CELLS * groups)
+    later += slot * (layer.page_bytes // 4)
     for group in range(groups):
         for cell in range(CELLS):
             offset = ((side * groups + group) * CELLS + cell) * cell_bytes
@@ -146,7 +149,7 @@ def read_page(
             target = (
                 panels + group * WIDE_PANEL_BYTES + step * 2 * ODD_OFFSET + columns * LINE_BYTES
             )
-            prefetch(later + offset)
+            prefetch(later + (group * CELLS + cell) * stride)
             if cache_format == CACHE_E4M3:
                 widen_e4m3(target, page + offset)
             elif cache_format == CACHE_INT8:
@@ -154,8 +157,6 @@ def read_page(
             elif cache_format == CACHE_E5M2:
                 widen_e5m2(target, page + offset)
             else:
-                prefetch(later + offset + LINE_BYTES)
                 widen_bfloat16(target, page + offset)
     if is_scaled(layer):
-        prefetch(_scales(layer, later, side))
         copy_line(scales + slot * LINE_BYTES, _scales(layer, page, side))

@@ -85,7 +85,7 @@ class Step(NamedTuple):
     queries: Bytes  # operands [kv heads, head groups, rows * queries per kv]
     operands: Bytes  # [MATRICES_PER_LAYER + 1, bytes] each matrix's operands [groups, rows]
     logits: Floats  # [logit rows, panels, 64]
-    progress: npt.NDArray[np.int64]  # [phases, 2, 8] tasks claimed and finished, a line each
+    progress: npt.NDArray[np.int64]  # [phases, queues + 1, 8] tasks claimed, then finished
 
 
 class Scratch(NamedTuple):

@@ -84,11 +84,11 @@ def write_input(matrix: Record, operands: int, group: int, row: int, rows: int, 
 
 @kernel
 def multiply(
-    number_format: int, sums: int, operands: int, rows: int, panel: int, prefetch_ahead: int
+    number_format: int, sums: int, operands: int, rows: int, panel: int, later: int, later_bytes: int
 ) -> None:
     if number_format == INT8:
-        multiply_int8(sums, operands, rows, panel, prefetch_ahead)
+        multiply_int8(sums, operands, rows, panel, later, later_bytes)
     elif number_format == INT16:
-        multiply_int16(sums, operands, rows, panel, prefetch_ahead)
+        multiply_int16(sums, operands, rows, panel, later, later_bytes)
     else:
-        multiply_bfloat16(sums, operands, rows, panel, prefetch_ahead)
+        multiply_bfloat16(sums, operands, rows, panel, later, later_bytes)

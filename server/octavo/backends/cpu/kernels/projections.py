@@ -92,7 +92,7 @@ def project(
     for group in range(matrix.groups):
         weights = matrix.weights + (panel * matrix.groups + group) * panel_bytes
         inputs = operands + (group * rows + first) * size
-        multiply(matrix.format, sums, inputs, count, weights, _PREFETCH_BYTES)
+        multiply(matrix.format, sums, inputs, count, weights, weights + _PREFETCH_BYTES, panel_bytes)
     column = panel * VECTOR_BYTES
     for row in range(count):
         x = load(sums + row * VECTOR_BYTES) * load(matrix.scales + column)

@@ -1,7 +1,6 @@
 """A whole forward pass in one call, shared among however many threads make that call.
 
-The pass is a series of phases, each a number of tasks. Threads claim tasks from a counter, so one
-that is late or descheduled just does less.
+The pass is a series of phases, each a number of tasks. A phase starts when the last has ended.
 """
 
 from typing import Any
@@ -28,15 +27,15 @@ from octavo.backends.cpu.kernels.projections import (
     project,
 )
 from octavo.simd.compiler import entry, inline
-from octavo.simd.memory import at, increment, observe, sleep, spin
+from octavo.backends.cpu.kernels.operands import PANEL_BYTES
+from octavo.backends.cpu.kernels.sharing import claim, queue_start, wait_for
+from octavo.simd.memory import add_to, at
 from octavo.simd.tiles import WHOLE_TILES
 
 HEAD = MATRICES_PER_LAYER  # the role of the last matrix
 PHASES_PER_MATRIX = 2  # making its input, and multiplying
 _NORM_ROWS = 4
-# A wait longer than about one task means that another thread has lost its core: give up this one.
-_SPINS_BEFORE_SLEEP = 20_000
-_SLEEP_US = 50
+_EARLY_BYTES = 128 << 10  # of the next weights, fetched while waiting
 
 
 @inline
@@ -44,19 +43,9 @@ def _ceil_divide(count: Any, size: Any) -> Any:
     return (count + size - 1) // size
 
 
-@inline
-def _wait_for(finished: int, tasks: int) -> None:
-    spins = 0
-    while observe(finished) < tasks:
-        spins += 1
-        if spins < _SPINS_BEFORE_SLEEP:
-            spin()
-        else:
-            sleep(_SLEEP_US)
-
-
 @entry
-def run_step(decoder: Decoder, step: Step, scratch: Scratch) -> None:
+def run_step(decoder: Decoder, step: Step, scratch: Scratch, thread: int) -> None:
+    threads = step.progress.shape[1] - 1
     shape, last = decoder.shape[0], len(decoder.matrices) - 1
     for phase in range(len(step.progress)):
         number, is_product = divmod(phase, PHASES_PER_MATRIX)
@@ -75,9 +64,11 @@ def run_step(decoder: Decoder, step: Step, scratch: Scratch) -> None:
         else:  # the gate has already made the down matrix's input
             tasks = 0 if role == DOWN else _ceil_divide(rows, _NORM_ROWS)
 
-        claimed, finished = at(step.progress, phase, 0), at(step.progress, phase, 1)
-        task = increment(claimed)
-        while task < tasks:
+        # Attention's tasks are ordered by cost, and so stay in one queue.
+        queues, counters = threads if is_product else 1, at(step.progress, phase, 0)
+        task, emptied = claim(counters, queues, tasks, thread, 0)
+        done = 0
+        while task >= 0:
             if is_product:
                 unit, first = task // chunks, task % chunks * chunk_rows
                 count = min(chunk_rows, rows - first)
@@ -98,6 +89,13 @@ def run_step(decoder: Decoder, step: Step, scratch: Scratch) -> None:
                 for row in range(task * _NORM_ROWS, min(rows, (task + 1) * _NORM_ROWS)):
                     source = np.int64(step.logit_rows[row]) if role == HEAD else row
                     normalize(decoder, step, number, operands, source, row, rows)
-            increment(finished)
-            task = increment(claimed)
-        _wait_for(finished, tasks)
+            task, emptied = claim(counters, queues, tasks, thread, emptied)
+            done += 1
+
+        finished = at(step.progress, phase, threads)
+        if done:
+            add_to(finished, done)
+        coming = decoder.matrices[min(number + is_product, last)]
+        column_bytes = coming.groups * PANEL_BYTES[coming.format]
+        later = coming.weights + queue_start(thread, threads, coming.panels) * column_bytes
+        wait_for(finished, tasks, later, _EARLY_BYTES)
