@@ -78,6 +78,8 @@ class Settings(BaseModel):
     """Most sequences that run at once."""
     max_num_batched_tokens: PositiveInt | None = None
     """Most tokens in one step. Default: the back end's choice."""
+    speculation: Annotated[Literal["lookup", "none"], _any_case] = "lookup"
+    """Whether to guess repeated text ahead, which is faster and gives the same output."""
     cache_dir: _UserPath = Field(default_factory=_default_cache_dir)
     """Where converted models and compiled kernels are kept. Default: ~/.cache/octavo."""
 

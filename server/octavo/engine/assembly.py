@@ -4,6 +4,7 @@ from octavo.engine import sampling_kernels
 from octavo.engine.engine import PagedEngine
 from octavo.engine.grammar import GrammarCompiler
 from octavo.engine.interfaces import Executor
+from octavo.engine.speculation import PromptLookup
 from octavo.messages import Request, Sampling
 from octavo.models.description import Model
 from octavo.settings import Settings
@@ -22,6 +23,7 @@ def assemble_engine(
         max_model_len=max_model_len,
         max_running=settings.max_num_seqs,
         step_tokens=step_tokens,
+        lookup=PromptLookup() if settings.speculation == "lookup" else None,
     )
     # Loads the kernels and pages the weights in, so that the first request is as quick as any.
     engine.add(Request(-1, [0], Sampling(max_tokens=1, logprobs=1)))

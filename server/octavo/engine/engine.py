@@ -1,6 +1,7 @@
 """The step loop: schedule, run the model, sample."""
 
 import concurrent.futures
+import time
 from concurrent.futures import Future
 
 import numpy as np
@@ -10,6 +11,7 @@ from octavo.engine.interfaces import Batch, Executor, Logits, Run
 from octavo.engine.sampler import NonFiniteLogits, Row, Sampler
 from octavo.engine.scheduler import Scheduler
 from octavo.engine.sequence import Sequence
+from octavo.engine.speculation import PromptLookup
 from octavo.messages import Capacity, Delta, Report, Request, Stats
 
 _COMPILE_POLL_S = 0.005
@@ -25,11 +27,12 @@ class PagedEngine:
         max_model_len: int,
         max_running: int,
         step_tokens: int,
+        lookup: PromptLookup | None,
     ) -> None:
         self.capacity = Capacity(max_model_len, executor.block_tokens, executor.block_count)
         self._executor, self._grammars, self._step_tokens = executor, grammars, step_tokens
         self._scheduler = Scheduler(executor.block_tokens, executor.block_count, max_running)
-        self._row = Row(vocab_size)
+        self._row, self._lookup, self._counts = Row(vocab_size), lookup, Stats()
         self._live: dict[int, tuple[Sequence, Sampler]] = {}
         self._compiling: dict[int, tuple[Request, Future[Grammar]]] = {}
 
@@ -50,9 +53,14 @@ class PagedEngine:
 
     def step(self) -> Report:
         deltas = self._collect_grammars()
+        if self._lookup:
+            self._lookup.propose(self._scheduler.running)
         if scheduled := self._scheduler.schedule(self._step_tokens):
             runs = [run for _, run in scheduled]
-            logits = self._executor.forward(Batch.of(runs, self._executor.block_tokens))
+            batch, started = Batch.of(runs, self._executor.block_tokens), time.perf_counter()
+            logits = self._executor.forward(batch)
+            if self._lookup:
+                self._lookup.record_step(time.perf_counter() - started, len(batch.token_ids), len(runs))
             ends = np.cumsum([len(run.wanted) for run in runs]).tolist()
             for (sequence, run), end in zip(scheduled, ends, strict=True):
                 delta = self._settle(sequence, run, logits[end - len(run.wanted) : end])
@@ -86,6 +94,7 @@ class PagedEngine:
     def _settle(self, sequence: Sequence, run: Run, logits: Logits) -> Delta:
         """Use up a run's logits, and record what it computed."""
         delta = Delta(sequence.id, cached_tokens=sequence.cached_tokens or 0)
+        drafts = len(run.token_ids) - sequence.gap
         try:
             for offset, row in zip(run.wanted, logits, strict=True):
                 if not self._use_row(sequence, run.past + offset, row, delta):
@@ -98,6 +107,10 @@ class PagedEngine:
             )
         except GrammarError as error:
             return Delta(sequence.id, finish_reason="error", error=f"Grammar: {error}")
+        if drafts > 0:
+            self._counts.drafts += 1
+            self._counts.draft_tokens += drafts
+            self._counts.accepted_tokens += len(delta.token_ids) - 1
         # A new token has not been computed yet, and what follows a wrong draft never was.
         known = len(sequence.tokens) - bool(delta.token_ids)
         self._scheduler.advance(sequence, min(run.past + len(run.token_ids), known))
@@ -127,11 +140,9 @@ class PagedEngine:
         return bool(sequence.drafts) and sequence.drafts.pop(0) == token
 
     def _take_stats(self) -> Stats:
-        scheduler = self._scheduler
-        preemptions, scheduler.preemptions = scheduler.preemptions, 0
-        return Stats(
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting) + len(self._compiling),
-            cache_usage=scheduler.pool.held / scheduler.pool.count,
-            preemptions=preemptions,
-        )
+        scheduler, stats, self._counts = self._scheduler, self._counts, Stats()
+        stats.preemptions, scheduler.preemptions = scheduler.preemptions, 0
+        stats.running = len(scheduler.running)
+        stats.waiting = len(scheduler.waiting) + len(self._compiling)
+        stats.cache_usage = scheduler.pool.held / scheduler.pool.count
+        return stats

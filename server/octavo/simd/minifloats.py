@@ -80,8 +80,8 @@ def e4m3_error(b: Builder, x: Value) -> Value:
 
 
 # Widening reads a line of 64 bytes, and writes its even bytes as 32 16-bit values at `target`
-# and its odd bytes at `target + ODD_OFFSET`: two successive steps of a tile's panel.
-ODD_OFFSET = 4 * LANES
+# and its odd bytes at `target + ODD_OFFSET`: two successive steps of a panel's strip.
+ODD_OFFSET = 64
 _REGISTER_BYTES = 4 * TARGET.lanes
 _REGISTER = ir.VectorType(I16, _REGISTER_BYTES // 2)
 

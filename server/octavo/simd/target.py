@@ -33,7 +33,7 @@ INSTRUCTION_SETS = (  # fastest first
     InstructionSet("AVX-512", _AVX512, lanes=16, tile=(6, 4)),
     InstructionSet("AVX-VNNI", (*_AVX2, "avxvnni"), lanes=8, tile=(6, 2), vnni=True),
     InstructionSet("AVX2", _AVX2, lanes=8, tile=(4, 2)),
-    InstructionSet("portable", (), lanes=4, tile=(4, 2), x86=False),
+    InstructionSet("portable", (), lanes=4, tile=(2, 4), x86=False),
 )
 
 

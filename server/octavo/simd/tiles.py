@@ -2,12 +2,14 @@
 
     sums[rows, 64] += operands[rows, 64] @ panel[64, 64]
 
-`sums` is float32. A panel is laid out [steps, 64 columns, 4 bytes], where the four bytes hold
-successive inputs: four int8, or two int16 or bfloat16. An operand is 64 numbers and, for integers,
-a trailer (see each class). A row's result does not depend on the rows beside it.
+`sums` is float32. A panel is four strips of 16 columns, which may lie any distance apart: memory
+delivers several streams faster than one. A strip is a line for each step, in which a column's four
+bytes hold successive inputs: four int8, or two int16 or bfloat16. An operand is 64 numbers and, for
+integers, a trailer (see each class). A row's result does not depend on the rows beside it.
 """
 
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -32,15 +34,16 @@ from octavo.simd.llvm import (
     viewed,
     write,
 )
+from octavo.simd.memory import LINE_BYTES
 from octavo.simd.minifloats import multiply_byte_pairs
 from octavo.simd.target import TARGET
 from octavo.simd.vector import LANES, VECTOR_BYTES
 
+STRIPS = 4
 WHOLE_TILES = 12  # a number of rows that leaves no part of a tile, on any CPU
 
 _WORDS, _FLOATS = ir.VectorType(I32, TARGET.lanes), ir.VectorType(F32, TARGET.lanes)
 _REGISTER_BYTES = 4 * TARGET.lanes
-_STEP_BYTES = 4 * LANES
 
 
 def _broadcast(b: Builder, base: Value, offset: int = 0) -> Value:
@@ -67,7 +70,6 @@ class Product(ABC):
     steps: int
     operand_bytes: int
     operand_step_bytes = 4
-    tile = TARGET.tile
 
     @abstractmethod
     def start(self, b: Builder, operand: Value) -> Value: ...
@@ -166,51 +168,40 @@ def _advance(b: Builder, base: Value, count: Value, size: int) -> Value:
     return b.add(base, b.mul(count, I64(size)))
 
 
-class _Prefetcher:
-    """Walks once, evenly, over a range of memory while all the tiles run."""
+class _Strips(NamedTuple):
+    """Where the lines of four strips are."""
 
-    def __init__(self, b: Builder, start: Value, size: Value, advances: Value) -> None:
-        self._next = cgutils.alloca_once_value(b, start)
-        self._stride = b.zext(b.udiv(b.trunc(size, I32), b.trunc(advances, I32)), I64)
+    start: Value
+    strip_stride: Value
+    step_stride: Value
 
-    def advance(self, b: Builder) -> None:
-        """Call once for each line of the panel that a tile reads."""
-        line = b.load(self._next)
-        emit_prefetch(b, line)
-        b.store(b.add(line, self._stride), self._next)
+    def line(self, b: Builder, strip: Value, step: Value) -> Value:
+        offset = b.add(b.mul(strip, self.strip_stride), b.mul(step, self.step_stride))
+        return b.add(self.start, offset)
 
 
 def _emit_tile(
-    b: Builder,
-    product: Product,
-    rows: int,
-    sums: Value,
-    operands: Value,
-    panel: Value,
-    prefetcher: _Prefetcher,
+    b: Builder, product: Product, rows: int, sums: Value, operands: Value, panel: _Strips, later: _Strips
 ) -> None:
-    """A few rows against all 64 columns, as many columns at a time as stay in registers."""
-    tall, wide = product.tile
-    registers = max(
-        n for n in (1, 2, 4, 8) if n * rows <= tall * wide and n * TARGET.lanes <= LANES
-    )
-    strip_bytes = registers * _REGISTER_BYTES
+    """A few rows against all 64 columns, as many strips at a time as stay in registers."""
+    tall, wide = TARGET.tile
+    per_strip = LINE_BYTES // _REGISTER_BYTES
+    strips = max(n for n in (1, 2, 4) if n * per_strip * rows <= tall * wide)
     row_operands = [b.add(operands, I64(row * product.operand_bytes)) for row in range(rows)]
-    with cgutils.for_range(b, I64(_STEP_BYTES // strip_bytes)) as strip:
-        cells = [
-            [cgutils.alloca_once_value(b, start) for start in [product.start(b, row)] * registers]
-            for row in row_operands
-        ]
+    with cgutils.for_range_slice(b, I64(0), I64(STRIPS), I64(strips)) as (first, _):
+        starts = [[product.start(b, operand)] * strips * per_strip for operand in row_operands]
+        cells = [[cgutils.alloca_once_value(b, start) for start in row] for row in starts]
         with cgutils.for_range(b, I64(product.steps)) as step:
-            source = _advance(b, _advance(b, panel, strip.index, strip_bytes), step.index, 256)
-            for _ in range(strip_bytes // 64):
-                prefetcher.advance(b)
-            columns = [read(b, _WORDS, source, n * _REGISTER_BYTES) for n in range(registers)]
+            columns = []
+            for strip in (b.add(first, I64(n)) for n in range(strips)):
+                emit_prefetch(b, later.line(b, strip, step.index))
+                line = panel.line(b, strip, step.index)
+                columns += [read(b, _WORDS, line, n * _REGISTER_BYTES) for n in range(per_strip)]
             for operand, row_cells in zip(row_operands, cells, strict=True):
                 inputs = _advance(b, operand, step.index, product.operand_step_bytes)
                 for cell, column in zip(row_cells, columns, strict=True):
                     b.store(product.accumulate(b, b.load(cell), inputs, column), cell)
-        target = _advance(b, sums, strip.index, strip_bytes)
+        target = _advance(b, sums, first, LINE_BYTES)
         for row, operand in enumerate(row_operands):
             for n, cell in enumerate(cells[row]):
                 offset = row * VECTOR_BYTES + n * _REGISTER_BYTES
@@ -219,20 +210,26 @@ def _emit_tile(
 
 
 def _multiplier(product: Product) -> Primitive:
-    @primitive(types.void, address, address, types.int64, address, address, types.int64)
+    count, place = types.int64, types.UniTuple(types.int64, 2)
+
+    @primitive(types.void, address, address, count, place, place, count)
     def multiply(
         b: Builder, sums: Value, operands: Value, rows: Value, panel: Value, later: Value, size: Value
     ) -> None:
-        """Meanwhile prefetches `size` bytes at `later`, so that memory and arithmetic overlap."""
-        tall = product.tile[0]
-        tiles = b.udiv(b.add(rows, I64(tall - 1)), I64(tall))
-        lines = b.mul(tiles, I64(product.steps * _STEP_BYTES // 64))
-        prefetcher = _Prefetcher(b, later, size, lines)
+        """`panel` is an address and the distance between strips. So is `later`: `size` bytes of
+        each of its strips are prefetched, evenly, so that memory and arithmetic overlap."""
+        tall = TARGET.tile[0]
+        strips = _Strips(*cgutils.unpack_tuple(b, panel), I64(LINE_BYTES))
+        steps = b.mul(b.udiv(b.add(rows, I64(tall - 1)), I64(tall)), I64(product.steps))
+        pace = b.zext(b.udiv(b.trunc(size, I32), b.trunc(steps, I32)), I64)
+        ahead = _Strips(*cgutils.unpack_tuple(b, later), pace)
 
         def tile(count: int, first: Value) -> None:
             row_sums = _advance(b, sums, first, VECTOR_BYTES)
             row_operands = _advance(b, operands, first, product.operand_bytes)
-            _emit_tile(b, product, count, row_sums, row_operands, panel, prefetcher)
+            steps_before = b.mul(b.udiv(first, I64(tall)), I64(product.steps))
+            own = ahead._replace(start=ahead.line(b, I64(0), steps_before))
+            _emit_tile(b, product, count, row_sums, row_operands, strips, own)
 
         left_over = b.urem(rows, I64(tall))
         whole = b.sub(rows, left_over)

@@ -13,6 +13,7 @@ from octavo.backends.cpu.architecture import Architecture, groups_in
 from octavo.backends.cpu.checkpoint import Array, Checkpoint
 from octavo.backends.cpu.kernels.layout import BFLOAT16
 from octavo.backends.cpu.weights import Weights, WeightsWriter
+from octavo.simd.tiles import STRIPS
 from octavo.simd.vector import LANES
 
 SLICE_PANELS = 16  # converted at a time, to bound memory
@@ -49,9 +50,9 @@ def _slices(values: Array, outputs: Array, inputs: Array) -> Iterator[Array]:
 
 
 def to_panels(values: Array) -> Array:
-    """[outputs, inputs] to [panels, steps, 64 columns], each entry four bytes of inputs."""
+    """[outputs, inputs] to [strips, steps, 16 columns], each entry four bytes of inputs."""
     words = np.ascontiguousarray(values).view(np.uint32)
-    return words.reshape(-1, LANES, words.shape[1]).transpose(0, 2, 1)
+    return words.reshape(-1, LANES // STRIPS, words.shape[1]).transpose(0, 2, 1)
 
 
 def pack(

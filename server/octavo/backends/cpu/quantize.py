@@ -13,7 +13,7 @@ import numpy as np
 from octavo.backends.cpu.kernels.layout import INT8, Record
 from octavo.backends.cpu.packing import SLICE_PANELS, to_panels
 from octavo.backends.cpu.weights import Array, Weights, WeightsWriter
-from octavo.simd.tiles import Int8Product
+from octavo.simd.tiles import STRIPS, Int8Product
 from octavo.simd.vector import LANES
 
 _HADAMARD = (functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 6) / 8).astype(np.float32)
@@ -31,9 +31,9 @@ _TINY = 1e-20
 def _float_slices(source: Weights, matrix: Record) -> Iterator[Array]:
     """The matrix as [outputs, inputs], some outputs at a time."""
     steps = matrix["groups"] * LANES // 2
-    panels = source.array(matrix["weights"], np.uint32, matrix["panels"], steps, LANES)
+    panels = source.array(matrix["weights"], np.uint32, matrix["panels"], STRIPS, steps, LANES // STRIPS)
     for first in range(0, len(panels), SLICE_PANELS):
-        rows = panels[first : first + SLICE_PANELS].transpose(0, 2, 1).reshape(-1, steps)
+        rows = panels[first : first + SLICE_PANELS].swapaxes(2, 3).reshape(-1, steps)
         yield np.left_shift(np.ascontiguousarray(rows).view(np.uint16), 16, dtype=np.uint32).view(
             np.float32
         )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from octavo.backends.cpu.kernels.activations import LOG2_E, soft_cap
-from octavo.backends.cpu.kernels.cache import KEYS, VALUES, is_scaled, product_format, read_page
+from octavo.backends.cpu.kernels.cache import KEYS, VALUES, WIDE_STRIP_BYTES, is_scaled, product_format, read_page
 from octavo.backends.cpu.kernels.layout import (
     BLOCK_TOKENS,
     MATRICES_PER_LAYER,
@@ -28,6 +28,7 @@ from octavo.backends.cpu.kernels.operands import (
 )
 from octavo.simd.compiler import inline, kernel
 from octavo.simd.memory import at
+from octavo.simd.tiles import STRIPS
 from octavo.simd.vector import LANES, exp2, hadamard, keep_lanes, largest, load, splat, store, total
 
 SPAN_BLOCKS = LANES // BLOCK_TOKENS
@@ -59,25 +60,29 @@ def attend(decoder: Decoder, step: Step, scratch: Scratch, index: int, task: int
         return at(decoder.cache, step.block_ids[table + min(block, last_block)]) + head_offset
 
     # Each of a span's four parts (reading keys, reading values, and the two products) prefetches
-    # one page of the next span.
-    part = layer.page_bytes // groups
-    for span in range(max(0, position + 1 - layer.window) // LANES, last_block // SPAN_BLOCKS + 1):
-        here, ahead = span * SPAN_BLOCKS, (span + 1) * SPAN_BLOCKS
+    # one page: of the next span, or at the end of the next head's first, the likely next task.
+    part = layer.page_bytes // (groups * STRIPS)
+    first_block = max(0, position + 1 - layer.window) // LANES * SPAN_BLOCKS
+    for here in range(first_block, last_block + 1, SPAN_BLOCKS):
+        is_last, start = here + SPAN_BLOCKS > last_block, here * BLOCK_TOKENS
+        ahead, shift = (first_block, layer.page_bytes) if is_last else (here + SPAN_BLOCKS, 0)
+        # Stale integers are harmless at a weight of zero, but stale floats may be NaN.
+        slots = last_block + 1 - here if is_last and is_scaled(layer) else SPAN_BLOCKS
         for side, panels in ((KEYS, at(scratch.keys, 0)), (VALUES, at(scratch.values, 0))):
-            scales, later = at(scratch.cache_scales, side), page(ahead + side)
-            for slot in range(SPAN_BLOCKS):
+            scales, later = at(scratch.cache_scales, side), page(ahead + side) + shift
+            for slot in range(slots):
                 read_page(layer, page(here + slot), side, groups, panels, slot, scales, later)
-        for band in range(max(0, span * LANES - position) * per_kv, rows, BAND_ROWS):
+        for band in range(max(0, start - position) * per_kv, rows, BAND_ROWS):
             count = min(BAND_ROWS, rows - band)
             for group in range(groups):
                 query = ((head * groups + group) * step_rows + first) * per_kv + band
-                queries, keys = at(step.queries, query * size), at(scratch.keys, group)
-                later = page(ahead + 2) + group * part
+                queries, keys = at(step.queries, query * size), (at(scratch.keys, group), WIDE_STRIP_BYTES)
+                later = page(ahead + 2) + shift + group * STRIPS * part, part
                 multiply(number_format, at(scratch.scores, 0), queries, count, keys, later, part)
-            _weigh(shape, layer, scratch, band, count, position + 1 - span * LANES)
+            _weigh(shape, layer, scratch, band, count, position + 1 - start)
             for group in range(groups):
-                sums, values = at(scratch.sums, group, band), at(scratch.values, group)
-                later = page(ahead + 3) + group * part
+                sums, values = at(scratch.sums, group, band), (at(scratch.values, group), WIDE_STRIP_BYTES)
+                later = page(ahead + 3) + shift + group * STRIPS * part, part
                 multiply(number_format, sums, at(scratch.weights, 0), count, values, later, part)
 
     matrix, operands = (

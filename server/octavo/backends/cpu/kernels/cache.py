@@ -36,11 +36,13 @@ from octavo.simd.minifloats import (
     widen_e5m2,
     widen_int8,
 )
+from octavo.simd.tiles import STRIPS
 from octavo.simd.vector import LANES, absolute, hadamard, largest, load, store, store_int8, total
 
 KEYS, VALUES = range(2)
 CELLS = 16
-WIDE_PANEL_BYTES = CELLS * 2 * ODD_OFFSET
+WIDE_STRIP_BYTES = CELLS * 2 * ODD_OFFSET
+WIDE_PANEL_BYTES = STRIPS * WIDE_STRIP_BYTES
 _PLACE_IN_CELL = (0, 2, 1, 3)  # of four successive inputs: widening takes the even bytes first
 _E4M3_LARGEST = E4M3.largest
 # E4M3's error depends on where the largest values fall between powers of two. Trying several scales
@@ -143,12 +145,11 @@ def read_page(
         for cell in range(CELLS):
             offset = ((side * groups + group) * CELLS + cell) * cell_bytes
             if side == KEYS:
-                step, columns = cell, slot
+                step, strip = cell, slot
             else:
-                step, columns = slot * (BLOCK_TOKENS // 4) + (cell >> 2), cell & 3
-            target = (
-                panels + group * WIDE_PANEL_BYTES + step * 2 * ODD_OFFSET + columns * LINE_BYTES
-            )
+                step, strip = slot * (BLOCK_TOKENS // 4) + (cell >> 2), cell & 3
+            target = panels + group * WIDE_PANEL_BYTES + strip * WIDE_STRIP_BYTES
+            target += step * 2 * ODD_OFFSET
             prefetch(later + (group * CELLS + cell) * stride)
             if cache_format == CACHE_E4M3:
                 widen_e4m3(target, page + offset)

@@ -29,7 +29,7 @@ MATRIX = np.dtype(
         ("groups", np.int64),  # of inputs
         ("panels", np.int64),  # of outputs
         # The rest are addresses in memory, or offsets in the packed file. Zero means absent.
-        ("weights", np.int64),  # [panels, groups] panels, as in simd.tiles
+        ("weights", np.int64),  # [panels, strips, groups, steps] lines, as in simd.tiles
         ("input_gains", np.int64),  # float32 per input: norm weights and smoothing
         ("scales", np.int64),  # float32 per output
         ("biases", np.int64),  # float32 per output

@@ -31,6 +31,8 @@ from octavo.simd.vector import (
     swap_neighbours,
 )
 
+Place = tuple[int, int]  # of a panel: its address, and the distance between its strips
+
 _PRODUCTS = Int8Product, Int16Product, Bfloat16Product
 OPERAND_BYTES = tuple(product.operand_bytes for product in _PRODUCTS)
 PANEL_BYTES = tuple(product.steps * VECTOR_BYTES for product in _PRODUCTS)
@@ -84,11 +86,12 @@ def write_input(matrix: Record, operands: int, group: int, row: int, rows: int, 
 
 @kernel
 def multiply(
-    number_format: int, sums: int, operands: int, rows: int, panel: int, later: int, later_bytes: int
+    number_format: int, sums: int, operands: int, rows: int, panel: Place, later: Place, size: int
 ) -> None:
+    """See `simd.tiles`."""
     if number_format == INT8:
-        multiply_int8(sums, operands, rows, panel, later, later_bytes)
+        multiply_int8(sums, operands, rows, panel, later, size)
     elif number_format == INT16:
-        multiply_int16(sums, operands, rows, panel, later, later_bytes)
+        multiply_int16(sums, operands, rows, panel, later, size)
     else:
-        multiply_bfloat16(sums, operands, rows, panel, later, later_bytes)
+        multiply_bfloat16(sums, operands, rows, panel, later, size)

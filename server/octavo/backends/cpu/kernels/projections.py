@@ -28,6 +28,7 @@ from octavo.backends.cpu.kernels.operands import (
 )
 from octavo.simd.compiler import inline, kernel
 from octavo.simd.memory import at
+from octavo.simd.tiles import STRIPS
 from octavo.simd.vector import (
     VECTOR_BYTES,
     hadamard,
@@ -38,7 +39,7 @@ from octavo.simd.vector import (
     total,
 )
 
-_PREFETCH_BYTES = 8192
+_PREFETCH_GROUPS = 2
 
 
 @kernel
@@ -86,13 +87,17 @@ def project(
     matrix: Record, operands: int, rows: int, first: int, count: int, panel: int, sums: int
 ) -> None:
     """sums[count, 64] = one panel of the matrix's output, for rows `first` on of `rows`."""
-    size, panel_bytes = OPERAND_BYTES[matrix.format], PANEL_BYTES[matrix.format]
+    size, piece = OPERAND_BYTES[matrix.format], PANEL_BYTES[matrix.format] // STRIPS
+    strip = matrix.groups * piece
+    start = matrix.weights + panel * STRIPS * strip
     for row in range(count):
         store(sums + row * VECTOR_BYTES, splat(0))
     for group in range(matrix.groups):
-        weights = matrix.weights + (panel * matrix.groups + group) * panel_bytes
-        inputs = operands + (group * rows + first) * size
-        multiply(matrix.format, sums, inputs, count, weights, weights + _PREFETCH_BYTES, panel_bytes)
+        inputs, here = operands + (group * rows + first) * size, start + group * piece
+        later = here + _PREFETCH_GROUPS * piece
+        if later >= start + strip:  # on to the next panel
+            later += (STRIPS - 1) * strip
+        multiply(matrix.format, sums, inputs, count, (here, strip), (later, strip), piece)
     column = panel * VECTOR_BYTES
     for row in range(count):
         x = load(sums + row * VECTOR_BYTES) * load(matrix.scales + column)

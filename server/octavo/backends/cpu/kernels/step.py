@@ -64,9 +64,8 @@ def run_step(decoder: Decoder, step: Step, scratch: Scratch, thread: int) -> Non
         else:  # the gate has already made the down matrix's input
             tasks = 0 if role == DOWN else _ceil_divide(rows, _NORM_ROWS)
 
-        # Attention's tasks are ordered by cost, and so stay in one queue.
-        queues, counters = threads if is_product else 1, at(step.progress, phase, 0)
-        task, emptied = claim(counters, queues, tasks, thread, 0)
+        counters = at(step.progress, phase, 0)
+        task, emptied = claim(counters, threads, tasks, thread, 0)
         done = 0
         while task >= 0:
             if is_product:
@@ -89,7 +88,7 @@ def run_step(decoder: Decoder, step: Step, scratch: Scratch, thread: int) -> Non
                 for row in range(task * _NORM_ROWS, min(rows, (task + 1) * _NORM_ROWS)):
                     source = np.int64(step.logit_rows[row]) if role == HEAD else row
                     normalize(decoder, step, number, operands, source, row, rows)
-            task, emptied = claim(counters, queues, tasks, thread, emptied)
+            task, emptied = claim(counters, threads, tasks, thread, emptied)
             done += 1
 
         finished = at(step.progress, phase, threads)

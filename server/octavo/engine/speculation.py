@@ -1,0 +1,77 @@
+"""Prompt lookup: guess that text which has appeared before will go on as it did.
+
+A guess is checked by sampling each position as usual and comparing, so output never changes.
+Guesses are made only while they are expected to save more time than they cost.
+"""
+
+from dataclasses import dataclass, field
+
+from octavo.engine.sequence import Sequence
+
+_MATCH_LENGTHS = 8, 4, 3, 2, 1
+_MOST_DRAFTS = 12
+_LEAST_CHANCE = 0.12
+_MEMORY = 24  # guesses that a hit rate mostly rests on
+_COMPUTE_BOUND_ROWS = 32  # a step this large shows what one more row costs
+
+
+@dataclass
+class _History:
+    text: str = ""  # a character for each token, since `str.rfind` is a fast search
+    guess: tuple[int, int] | None = None  # the match's length, and the token that it predicted
+    # For each match length. They start from rates seen on prose, and follow this sequence.
+    hit_rates: dict[int, float] = field(
+        default_factory=lambda: {8: 0.7, 4: 0.5, 3: 0.35, 2: 0.25, 1: 0.1}
+    )
+
+    def extend(self, tokens: list[int]) -> None:
+        """Also scores the last guess, whether or not it was worth checking."""
+        new = tokens[len(self.text) :]
+        if self.guess and new:
+            length, token = self.guess
+            self.hit_rates[length] += ((new[0] == token) - self.hit_rates[length]) / _MEMORY
+        self.text += "".join(map(chr, new))
+
+    def drafts(self, most: int, least_chance: float) -> list[int]:
+        self.guess, text = None, self.text
+        for length in _MATCH_LENGTHS:
+            if (found := text.rfind(text[-length:], 0, len(text) - 1)) >= 0:
+                break
+        else:
+            return []
+        following = text[found + length :][: most + 1]
+        self.guess = length, ord(following[0])
+        drafts: list[int] = []
+        chance = 1.0
+        for matched in range(length, length + most):
+            chance *= self.hit_rates[next(n for n in _MATCH_LENGTHS if n <= matched)]
+            if chance < least_chance:
+                break
+            drafts.append(ord(following[len(drafts) % len(following)]))  # a short loop goes round
+        return drafts
+
+
+class PromptLookup:
+    def __init__(self) -> None:
+        self._histories: dict[Sequence, _History] = {}
+        self._row_s = self._token_s = 0.0  # what a row costs, and what a right guess saves
+
+    def propose(self, running: list[Sequence]) -> None:
+        """Sets each sequence's `drafts`."""
+        self._histories = {s: self._histories.get(s) or _History() for s in running}
+        # While a prompt is being read, arithmetic is the limit and no row is free.
+        is_worthwhile = self._token_s > self._row_s > 0 and all(s.gap == 1 for s in running)
+        for sequence, history in self._histories.items():
+            sequence.drafts = []
+            if is_worthwhile and sequence.generated:
+                history.extend(sequence.tokens)
+                most = min(_MOST_DRAFTS, sequence.sampling.max_tokens - sequence.generated - 1)
+                least_chance = max(_LEAST_CHANCE, self._row_s / self._token_s)
+                sequence.drafts = history.drafts(most, least_chance)
+
+    def record_step(self, seconds: float, rows: int, sequences: int) -> None:
+        row_s = seconds / rows
+        if rows >= _COMPUTE_BOUND_ROWS or not 0 < self._row_s < row_s:
+            self._row_s = row_s
+        if rows == sequences:
+            self._token_s = row_s
