@@ -1,6 +1,8 @@
 """The `octavo` command. Each subcommand imports what it needs, so that all start quickly."""
 
+import dataclasses
 import functools
+import json
 import logging
 import os
 import signal
@@ -13,7 +15,7 @@ import click
 
 from octavo.errors import OctavoError
 from octavo.logs import configure_logging
-from octavo.settings import Settings, flag_name, load_settings
+from octavo.settings import Settings, flag_name, load_settings, read_user_text
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +85,6 @@ def serve(settings: Settings) -> None:
 def check(settings: Settings) -> None:
     """Say which back end, formats, threads and memory would be used, and why."""
     from octavo.backends.choice import choose_backend
-    from octavo.settings import read_user_text
     from octavo.text.template import ChatTemplate
 
     if path := settings.chat_template:
@@ -100,5 +101,40 @@ def prepare(settings: Settings) -> None:
     """Download, convert and compile MODEL into the cache, so that serving starts quickly."""
     from octavo.backends.choice import choose_backend
 
-    choose_backend(settings).prepare()
+    choose_backend(settings).start().shutdown()
     log.info("%s is ready in %s", settings.model, settings.cache_dir)
+
+
+@_command
+@click.option("--data", type=click.Path(path_type=Path), help="A text file to measure on.")
+@click.option(
+    "--tokens", type=click.IntRange(2), default=1024, help="How much of it. Default: 1024."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+def quality(settings: Settings, data: Path | None, tokens: int, as_json: bool) -> None:
+    """Measure what the chosen formats, or else all of them, cost against the unquantized MODEL."""
+    from octavo.backends.plan import size_text
+    from octavo.fidelity import sample_text
+    from octavo.quality import measure
+
+    used, rows = measure(settings, read_user_text(data) if data else sample_text(), tokens)
+    if as_json:
+        click.echo(json.dumps({"tokens": used, "rows": [dataclasses.asdict(row) for row in rows]}))
+        return
+    line = "{:<9}{:<10}{:>8}{:>11}{:>12}{:>13}{:>19}".format
+    click.echo(f"On {used} tokens. The first row is the reference.")
+    click.echo(
+        line(
+            "Weights",
+            "KV cache",
+            "KL",
+            "Top token",
+            "Perplexity",
+            "Weight size",
+            "Cache bytes/token",
+        )
+    )
+    for row in rows:
+        figures = f"{row.kl:.5f}", f"{row.top_token_agreement:.1%}", f"{row.perplexity:.3f}"
+        sizes = size_text(row.weight_bytes), row.cache_bytes_per_token
+        click.echo(line(row.weights, row.kv_cache_dtype, *figures, *sizes))

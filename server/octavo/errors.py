@@ -6,7 +6,10 @@ class OctavoError(Exception):
 
 
 class UnsupportedModel(OctavoError):
-    """A back end would not compute this model faithfully."""
+    """The `cpu` back end would not compute this model faithfully. Takes the reason, as a clause."""
+
+    def __str__(self) -> str:
+        return f"Cannot serve this model: {self.args[0]}. Try --backend openvino."
 
 
 class ApiError(OctavoError):

@@ -34,6 +34,7 @@ _json_text = BeforeValidator(
     lambda value: yaml.safe_load(value) if isinstance(value, str) else value
 )
 _commas = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
+_fp8_alias = AfterValidator(lambda name: "fp8_e4m3" if name == "fp8" else name)
 _UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 Format = Annotated[str, _any_case]
 Options = Annotated[dict[str, Any], _json_text]
@@ -62,11 +63,11 @@ class Settings(BaseModel):
     chat_template: _UserPath | None = None
     """A Jinja file to use in place of the model's chat template."""
 
-    backend: Annotated[Literal["auto", "cpu"], _any_case] = "auto"
+    backend: Annotated[Literal["auto", "cpu", "openvino"], _any_case] = "auto"
     """What runs the model."""
     weights: Format = "auto"
     """The weights' number format."""
-    kv_cache_dtype: Format = "auto"
+    kv_cache_dtype: Annotated[Format, _fp8_alias] = "auto"
     """The KV cache's number format."""
     kv_cache_size: Annotated[ByteSize, Field(gt=0)] | None = None
     """Memory for the KV cache, such as 2GiB. Default: from the memory available."""
@@ -82,6 +83,11 @@ class Settings(BaseModel):
     """Whether to guess repeated text ahead, which is faster and gives the same output."""
     cache_dir: _UserPath = Field(default_factory=_default_cache_dir)
     """Where converted models and compiled kernels are kept. Default: ~/.cache/octavo."""
+
+    openvino_device: str = "CPU"
+    """OpenVINO's device, such as CPU or GPU.1."""
+    openvino_properties: Options = {}
+    """OpenVINO properties for that device, as a JSON object."""
 
     host: str = Field("127.0.0.1", min_length=1)
     """The address to listen on."""

@@ -1,22 +1,20 @@
 """What a back end decides before it loads any weights, and the rules that back ends share."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 
 from pydantic import ByteSize
 
 from octavo.errors import OctavoError
 from octavo.host import Host
-from octavo.settings import Settings, flag_name
+from octavo.settings import Settings
 
 _WORKING_BYTES = 600 << 20  # both processes, apart from weights and cache
 _USUAL_CACHE_BYTES = 4 << 30
 _CONTEXT_IF_UNSTATED = 2048
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
-    backend: str
     weights: str
     kv_cache_dtype: str
     reasons: dict[str, str]  # for people: each decision, and why
@@ -24,24 +22,13 @@ class Plan:
 
 @dataclass(frozen=True)
 class Resources:
-    threads: int
-    cache_bytes: int
+    block_count: int
     max_model_len: int
     reasons: dict[str, str]
 
 
 def size_text(size: float) -> str:
     return ByteSize(int(size)).human_readable(separator=" ")
-
-
-def choose_format(settings: Settings, name: str, backend: str, choices: Collection[str]) -> str:
-    value: str = getattr(settings, name)
-    if value != "auto" and value not in choices:
-        raise OctavoError(
-            f"The {backend} back end cannot use {flag_name(name)} {value}. "
-            f"Choose from: auto, {', '.join(choices)}."
-        )
-    return value
 
 
 def plan_resources(
@@ -89,8 +76,10 @@ def plan_resources(
     nodes = f"; {host.numa_nodes} NUMA node{'s: run a replica on each' * (host.numa_nodes > 1)}"
     reasons = {
         "Threads": f"{threads} ({'from --threads' if settings.threads else host.cores_reason}{nodes})",
-        "Weights' memory": size_text(weight_bytes),
+        "Weights' memory": size_text(weight_bytes)
+        if weight_bytes
+        else "not known until they are downloaded",
         "Cache memory": f"{size_text(cache_bytes)}, {capacity:,} tokens, taken as it fills; {origin}",
         "Context": f"{max_model_len:,} tokens ({context})",
     }
-    return Resources(threads, cache_bytes, max_model_len, reasons)
+    return Resources(capacity // block_tokens, max_model_len, reasons)

@@ -60,7 +60,9 @@ class PagedEngine:
             batch, started = Batch.of(runs, self._executor.block_tokens), time.perf_counter()
             logits = self._executor.forward(batch)
             if self._lookup:
-                self._lookup.record_step(time.perf_counter() - started, len(batch.token_ids), len(runs))
+                self._lookup.record_step(
+                    time.perf_counter() - started, len(batch.token_ids), len(runs)
+                )
             ends = np.cumsum([len(run.wanted) for run in runs]).tolist()
             for (sequence, run), end in zip(scheduled, ends, strict=True):
                 delta = self._settle(sequence, run, logits[end - len(run.wanted) : end])

@@ -40,9 +40,9 @@ def read_description(folder: Path) -> Description:
     return msgspec.json.decode((folder / DESCRIPTION_FILE).read_bytes(), type=Description)
 
 
-def open_model(settings: Settings, name: str, revision: str | None = None) -> Model:
+def open_model(settings: Settings) -> Model:
     """Downloads no weights."""
-    source = locate(name, revision)
+    source = locate(settings.model, settings.revision)
     code = code_digest(Path(__file__).parent.glob("descri*.py"))
     builder = "octavo.models.describe:describe"
     key = code, version("transformers")

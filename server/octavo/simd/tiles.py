@@ -181,7 +181,13 @@ class _Strips(NamedTuple):
 
 
 def _emit_tile(
-    b: Builder, product: Product, rows: int, sums: Value, operands: Value, panel: _Strips, later: _Strips
+    b: Builder,
+    product: Product,
+    rows: int,
+    sums: Value,
+    operands: Value,
+    panel: _Strips,
+    later: _Strips,
 ) -> None:
     """A few rows against all 64 columns, as many strips at a time as stay in registers."""
     tall, wide = TARGET.tile
@@ -214,7 +220,13 @@ def _multiplier(product: Product) -> Primitive:
 
     @primitive(types.void, address, address, count, place, place, count)
     def multiply(
-        b: Builder, sums: Value, operands: Value, rows: Value, panel: Value, later: Value, size: Value
+        b: Builder,
+        sums: Value,
+        operands: Value,
+        rows: Value,
+        panel: Value,
+        later: Value,
+        size: Value,
     ) -> None:
         """`panel` is an address and the distance between strips. So is `later`: `size` bytes of
         each of its strips are prefetched, evenly, so that memory and arithmetic overlap."""

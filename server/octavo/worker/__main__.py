@@ -80,7 +80,7 @@ def run(settings: Settings, link: Link) -> None:
     try:
         gc.freeze()  # what start-up made need not be searched again mid-step
         plan, folder = backend.plan, str(backend.model.description_dir)
-        link.send(Ready(folder, engine.capacity, plan.backend, plan.weights, plan.kv_cache_dtype))
+        link.send(Ready(folder, engine.capacity, backend.name, plan.weights, plan.kv_cache_dtype))
         serve(engine, link)
     finally:
         engine.shutdown()

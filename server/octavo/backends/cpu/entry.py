@@ -31,8 +31,9 @@ class Measurements(msgspec.Struct, frozen=True):
 
 
 def open_entry(
-    settings: Settings, model: Model, arch: Architecture, weights: str, threads: int
+    settings: Settings, model: Model, arch: Architecture, threads: int
 ) -> tuple[Weights, Measurements]:
+    weights = settings.weights
     key = weights, code_digest(Path(__file__).parent / f"{name}.py" for name in _MADE_BY)
     builder = "octavo.backends.cpu.prepare:build"
     job = model, arch, weights, threads, settings.cache_dir

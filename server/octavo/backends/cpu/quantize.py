@@ -31,7 +31,9 @@ _TINY = 1e-20
 def _float_slices(source: Weights, matrix: Record) -> Iterator[Array]:
     """The matrix as [outputs, inputs], some outputs at a time."""
     steps = matrix["groups"] * LANES // 2
-    panels = source.array(matrix["weights"], np.uint32, matrix["panels"], STRIPS, steps, LANES // STRIPS)
+    panels = source.array(
+        matrix["weights"], np.uint32, matrix["panels"], STRIPS, steps, LANES // STRIPS
+    )
     for first in range(0, len(panels), SLICE_PANELS):
         rows = panels[first : first + SLICE_PANELS].swapaxes(2, 3).reshape(-1, steps)
         yield np.left_shift(np.ascontiguousarray(rows).view(np.uint16), 16, dtype=np.uint32).view(

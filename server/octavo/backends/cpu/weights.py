@@ -20,6 +20,10 @@ Array = npt.NDArray[Any]
 _DATA, _TABLE = "{}.bin", "{}.npy"
 
 
+def _weight_bytes(matrix: Record) -> int:
+    return int(PANEL_BYTES[matrix["format"]] * matrix["groups"] * matrix["panels"])
+
+
 @dataclass(frozen=True)
 class Weights:
     data: npt.NDArray[np.uint8]  # starts with a line of padding, then the embeddings
@@ -38,6 +42,10 @@ class Weights:
             matrices[field][matrices[field] != 0] += self.data.ctypes.data
         return matrices
 
+    def matrix_bytes(self) -> int:
+        """What a step reads: of the embeddings, only the rows in use."""
+        return int(sum(map(_weight_bytes, self.table)))
+
     def array(self, offset: int, dtype: npt.DTypeLike, *shape: int) -> Array:
         return np.ndarray(shape, dtype, self.data, offset)
 
@@ -51,8 +59,7 @@ class Weights:
     def copy(self, matrix: Record, fields: Iterable[str], writer: "WeightsWriter") -> Record:
         """The record of `matrix`, with the data of `fields` written again by `writer`."""
         inputs, outputs = matrix["groups"] * LANES, matrix["panels"] * LANES
-        weight_bytes = PANEL_BYTES[matrix["format"]] * matrix["groups"] * matrix["panels"]
-        sizes = {"weights": weight_bytes, "input_gains": 4 * inputs}
+        sizes = {"weights": _weight_bytes(matrix), "input_gains": 4 * inputs}
         result = matrix.copy()
         for field in fields:
             if offset := matrix[field]:

@@ -9,7 +9,14 @@ from typing import Any
 import numpy as np
 
 from octavo.backends.cpu.kernels.activations import LOG2_E, soft_cap
-from octavo.backends.cpu.kernels.cache import KEYS, VALUES, WIDE_STRIP_BYTES, is_scaled, product_format, read_page
+from octavo.backends.cpu.kernels.cache import (
+    KEYS,
+    VALUES,
+    WIDE_STRIP_BYTES,
+    is_scaled,
+    product_format,
+    read_page,
+)
 from octavo.backends.cpu.kernels.layout import (
     BLOCK_TOKENS,
     MATRICES_PER_LAYER,
@@ -76,12 +83,18 @@ def attend(decoder: Decoder, step: Step, scratch: Scratch, index: int, task: int
             count = min(BAND_ROWS, rows - band)
             for group in range(groups):
                 query = ((head * groups + group) * step_rows + first) * per_kv + band
-                queries, keys = at(step.queries, query * size), (at(scratch.keys, group), WIDE_STRIP_BYTES)
+                queries, keys = (
+                    at(step.queries, query * size),
+                    (at(scratch.keys, group), WIDE_STRIP_BYTES),
+                )
                 later = page(ahead + 2) + shift + group * STRIPS * part, part
                 multiply(number_format, at(scratch.scores, 0), queries, count, keys, later, part)
             _weigh(shape, layer, scratch, band, count, position + 1 - start)
             for group in range(groups):
-                sums, values = at(scratch.sums, group, band), (at(scratch.values, group), WIDE_STRIP_BYTES)
+                sums, values = (
+                    at(scratch.sums, group, band),
+                    (at(scratch.values, group), WIDE_STRIP_BYTES),
+                )
                 later = page(ahead + 3) + shift + group * STRIPS * part, part
                 multiply(number_format, sums, at(scratch.weights, 0), count, values, later, part)
 

@@ -1,0 +1,46 @@
+"""Starts a server on loopback for the length of a benchmark."""
+
+import contextlib
+import shlex
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+
+_START_TIMEOUT_S = 1800
+
+
+def octavo_command(model: str, flags: str = "") -> str:
+    return f"{shlex.join([sys.executable, '-m', 'octavo', 'serve', model])} --port {{port}} {flags}"
+
+
+@contextlib.contextmanager
+def running(command: str) -> Iterator[tuple[int, subprocess.Popen]]:
+    """`command` has `{port}` where the port goes. Yields that port, and the process."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryFile("w+") as log:
+        arguments = shlex.split(command.replace("{port}", str(port)))
+        process = subprocess.Popen(arguments, stdout=log, stderr=log)
+        try:
+            deadline = time.monotonic() + _START_TIMEOUT_S
+            while not _answers(port):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise SystemExit(f"{command} did not start:\n{log.read()[-2000:]}")
+                time.sleep(0.1)
+            yield port, process
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def _answers(port: int) -> bool:
+    try:
+        urllib.request.urlopen(f"http://127.0.0.1:{port}/v1/models", timeout=5).close()
+    except OSError:
+        return False
+    return True

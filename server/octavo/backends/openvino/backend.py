@@ -1,0 +1,160 @@
+"""Plans and loads the `openvino` back end."""
+
+import logging
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import openvino as ov
+
+from octavo.backends.base import Backend, Loaded
+from octavo.backends.openvino import require
+from octavo.backends.openvino.executor import CacheLayout, OpenVinoExecutor
+from octavo.backends.openvino.graph import make_paged
+from octavo.backends.plan import Plan, Resources, plan_resources
+from octavo.errors import OctavoError
+from octavo.host import Host
+from octavo.models.description import Model
+from octavo.models.source import OPENVINO_IR
+from octavo.models.store import code_digest, ensure_entry
+from octavo.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_EXPORTERS = "openvino", "optimum-intel", "nncf", "transformers"
+_HAVE_SETTINGS = {"KV_CACHE_PRECISION": "--kv-cache-dtype", "INFERENCE_NUM_THREADS": "--threads"}
+_VALUE_BYTES = {"auto": 1.2, "u8": 1.2, "f16": 2, "bf16": 2, "f32": 4}  # u8 with its scales
+_WEIGHT_SHARE = {"auto": 1, "int8": 0.5, "int4": 0.3}  # of a 16-bit checkpoint
+
+
+class OpenVinoBackend(Backend):
+    name = "openvino"
+    weight_formats = "int8", "int4"
+    cache_formats = "u8", "f16", "bf16", "f32"
+    unquantized = {
+        "weights": "auto",
+        "kv_cache_dtype": "f32",
+        "openvino_properties": {
+            "INFERENCE_PRECISION_HINT": "f32",
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        },
+    }
+    usual_step_tokens = 256
+
+    def __init__(self, settings: Settings, model: Model, host: Host) -> None:
+        super().__init__(settings, model, host)
+        self._core, self._device = ov.Core(), settings.openvino_device.upper()
+        self._on_cpu = self._device == "CPU"
+        self._configure_device()
+        self._is_ir = (model.source.folder / OPENVINO_IR).exists()
+        if not self._is_ir:
+            require("optimum", "nncf", "torch")
+        elif settings.weights != "auto":
+            raise OctavoError(
+                f"{model.source.name} is OpenVINO IR, served as it is. Drop --weights."
+            )
+
+        config, cache = model.description.config, settings.kv_cache_dtype
+        heads = config["num_attention_heads"] or 1
+        head_size = config.get("head_dim") or (config["hidden_size"] or 1) // heads
+        values = (
+            2 * (config["num_hidden_layers"] or 1) * (config.get("num_key_value_heads") or heads)
+        )
+        files = model.source.folder.glob(
+            "openvino_model.bin" if self._is_ir else "model*.safetensors"
+        )
+        weight_bytes = sum(file.stat().st_size for file in files) * _WEIGHT_SHARE[settings.weights]
+        estimate = self._plan_resources(
+            int(weight_bytes), int(values * head_size * _VALUE_BYTES[cache]), 32
+        )
+        weights = "checkpoint" if settings.weights == "auto" else settings.weights
+        reasons = {
+            "Back end": f"on {self._device}",
+            "Weights": "as the checkpoint"
+            if weights == "checkpoint"
+            else f"{weights} (from --weights)",
+            "KV cache": "the device's default"
+            if cache == "auto"
+            else f"{cache} (from --kv-cache-dtype)",
+        }
+        self.plan = Plan(weights, cache, reasons | estimate.reasons)
+
+    def load(self) -> Loaded:
+        ir, config = self._find_ir(), self.model.description.config
+        try:
+            graph = self._core.read_model(ir)
+            make_paged(graph, config["model_type"], config["num_hidden_layers"])
+            compiled = self._core.compile_model(graph, self._device)
+        except RuntimeError as error:
+            raise OctavoError(f"OpenVINO cannot load {ir}: {_last_line(error)}") from error
+        layout, weight_bytes = CacheLayout(compiled), ir.with_suffix(".bin").stat().st_size
+        if self.settings.kv_cache_dtype not in ("auto", layout.dtype):
+            raise OctavoError(
+                f"On this {self._device}, OpenVINO turns --kv-cache-dtype "
+                f"{self.settings.kv_cache_dtype} into {layout.dtype}. Ask for that instead."
+            )
+        token_bytes = -(-layout.block_bytes // layout.block_tokens)
+        resources = self._plan_resources(weight_bytes, token_bytes, layout.block_tokens)
+        self.plan.kv_cache_dtype = layout.dtype
+        log.info("As compiled, the %s cache is %s", layout.dtype, resources.reasons["Cache memory"])
+        log.info("As compiled, the context is %s", resources.reasons["Context"])
+        executor = OpenVinoExecutor(compiled, layout, resources.block_count, self._on_cpu)
+        return Loaded(executor, resources.max_model_len, weight_bytes, token_bytes)
+
+    def _find_ir(self) -> Path:
+        source, weights = self.model.source, self.settings.weights
+        if self._is_ir:
+            if not (source.folder / OPENVINO_IR).with_suffix(".bin").exists():
+                source.fetch(["openvino_model.bin"])
+            return source.folder / OPENVINO_IR
+        code = code_digest([Path(__file__).with_name("export.py")])
+        key = weights, code, [version(name) for name in _EXPORTERS]
+        builder = "octavo.backends.openvino.export:build"
+        folder = ensure_entry(
+            self.settings, source, f"openvino-{weights}", key, builder, source, weights
+        )
+        return folder / OPENVINO_IR
+
+    def _configure_device(self) -> None:
+        core, device, settings = self._core, self._device, self.settings
+        present = ["CPU"] if self._on_cpu else core.available_devices
+        if not any(device in (name, name.partition(".")[0]) for name in present):
+            raise OctavoError(
+                f"--openvino-device {device} is not here. Present: {', '.join(present)}."
+            )
+        if settings.threads and not self._on_cpu:
+            raise OctavoError(f"--threads has no effect on {device}.")
+        access = core.get_property(device, "SUPPORTED_PROPERTIES")
+        settable = sorted(
+            name for name in access if access[name] == "RW" and name not in _HAVE_SETTINGS
+        )
+        properties: dict[str, Any] = dict(settings.openvino_properties)
+        for name in properties:
+            if name not in settable:
+                remedy = f"Use {_HAVE_SETTINGS.get(name) or 'one of ' + ', '.join(settable)}."
+                raise OctavoError(f"--openvino-properties cannot set {name} on {device}. {remedy}")
+        if settings.kv_cache_dtype != "auto":
+            properties["KV_CACHE_PRECISION"] = settings.kv_cache_dtype
+        if self._on_cpu:
+            properties["INFERENCE_NUM_THREADS"] = settings.threads or self.host.cores
+        for name, value in properties.items():
+            text = ("YES" if value else "NO") if isinstance(value, bool) else str(value)
+            try:
+                core.set_property(device, {name: text})
+            except RuntimeError as error:
+                raise OctavoError(f"OpenVINO refuses {name}={text}: {_last_line(error)}") from error
+
+    def _plan_resources(self, weight_bytes: int, token_bytes: int, block_tokens: int) -> Resources:
+        return plan_resources(
+            self.settings,
+            self.host,
+            context_tokens=self.model.description.context_tokens,
+            weight_bytes=weight_bytes,
+            token_bytes=token_bytes,
+            block_tokens=block_tokens,
+        )
+
+
+def _last_line(error: RuntimeError) -> str:
+    """OpenVINO puts its source locations first."""
+    return str(error).strip().splitlines()[-1]

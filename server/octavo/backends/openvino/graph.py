@@ -1,0 +1,64 @@
+"""Changes to an exported graph: paged attention, and logits for chosen rows only."""
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+
+# A private API, which is why pyproject.toml bounds OpenVINO's version.
+from openvino._offline_transformations import paged_attention_transformation
+
+from octavo.errors import OctavoError
+
+LOGIT_ROWS = "logit_rows"
+STEP_INPUTS = {
+    "input_ids",
+    "position_ids",
+    "past_lens",
+    "subsequence_begins",
+    "block_indices",
+    "block_indices_begins",
+    "max_context_len",
+    LOGIT_ROWS,
+}
+CACHE_PREFIXES = "key_cache.", "value_cache."
+
+_UNPAGED = {"ScaledDotProductAttention", "ReadValue", "Assign"}
+_AFTER_HEAD = {"Result", "Convert", "Add", "Multiply", "Divide", "Tanh"}  # a bias, a scale, a cap
+
+
+def make_paged(model: ov.Model, architecture: str, layers: int | None) -> None:
+    def refusal(reason: str) -> OctavoError:
+        return OctavoError(
+            f"The openvino back end cannot serve this {architecture} model: {reason}."
+        )
+
+    if not model.get_variables():
+        raise refusal("its IR keeps no state; export it with --task text-generation-with-past")
+    try:
+        paged_attention_transformation(model)
+    except RuntimeError as error:
+        raise refusal("OpenVINO cannot turn its attention into paged attention") from error
+    kinds = [node.get_type_name() for node in model.get_ops()]
+    paged = kinds.count("PagedAttentionExtension")
+    if _UNPAGED.intersection(kinds) or paged < (layers or 1):
+        raise refusal(f"only {paged} of its {layers} layers became paged attention")
+    if not _gather_before_head(model):
+        raise refusal("its LM head was not found")
+    for port in model.inputs:
+        if not (port.get_names() & STEP_INPUTS or port.any_name.startswith(CACHE_PREFIXES)):
+            raise refusal(f"it needs the input {port.any_name}")
+
+
+def _gather_before_head(model: ov.Model) -> bool:
+    head = model.output("logits").get_node()
+    while head.get_type_name() in _AFTER_HEAD:
+        head = head.input_value(0).get_node()
+    if head.get_type_name() != "MatMul":
+        return False
+    rows = ops.parameter([-1], np.int32, name=LOGIT_ROWS)
+    rows.output(0).set_names({LOGIT_ROWS})
+    hidden = head.input_value(0)  # [tokens, 1, width]
+    head.input(0).replace_source_output(ops.gather(hidden, rows, 0).output(0))
+    model.add_parameters([rows])
+    model.validate_nodes_and_infer_types()
+    return True

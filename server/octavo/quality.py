@@ -1,0 +1,103 @@
+"""`octavo quality`: what each number format costs, against the unquantized model."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from octavo.backends.base import Backend, Loaded
+from octavo.backends.choice import choose_backend
+from octavo.engine.interfaces import Batch, Logits, Run
+from octavo.errors import OctavoError
+from octavo.fidelity import Fidelity
+from octavo.settings import Settings
+from octavo.text.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+_CHUNK_TOKENS = 64
+_CHARACTERS_PER_TOKEN = 32  # at most, in practice: the rest of a large file is never tokenized
+
+
+@dataclass(frozen=True)
+class Row:
+    weights: str
+    kv_cache_dtype: str
+    kl: float
+    top_token_agreement: float
+    perplexity: float
+    weight_bytes: int
+    cache_bytes_per_token: int
+
+
+def measure(settings: Settings, text: str, most_tokens: int) -> tuple[int, list[Row]]:
+    """How many tokens were used, and a row for each format. The first is the unquantized model."""
+    backend = choose_backend(settings)
+    vocabulary = Vocabulary(backend.model.tokenizer_file)
+    tokens = vocabulary.encode(text[: most_tokens * _CHARACTERS_PER_TOKEN], add_special_tokens=True)
+    tokens = tokens[: min(most_tokens, backend.model.description.context_tokens or most_tokens)]
+    if len(tokens) < 2:
+        raise OctavoError("The text is too short to measure anything on.")
+
+    rows: list[Row] = []
+    shape = len(tokens) - 1, backend.model.description.vocab_size
+    with tempfile.TemporaryFile() as file:
+        reference = np.memmap(file, np.float32, "w+", shape=shape)
+        for change in _variants(backend):
+            fixed = {"backend": backend.name, "max_model_len": len(tokens), "max_num_seqs": 1}
+            variant = settings.model_copy(
+                update=fixed | change | {"max_num_batched_tokens": _CHUNK_TOKENS}
+            )
+            try:
+                loaded, fidelity = (
+                    type(backend)(variant, backend.model, backend.host).load(),
+                    Fidelity(),
+                )
+            except OctavoError as error:
+                if not rows or _has_chosen(settings):
+                    raise
+                log.warning("Left out: %s", error)
+                continue
+            for start, logits in _score(loaded, tokens[:-1]):
+                expected = reference[start : start + len(logits)]
+                if not rows:
+                    expected[:] = logits
+                fidelity.add(expected, logits, tokens[start + 1 :])
+            loaded.executor.shutdown()
+            figures = fidelity.kl, fidelity.agreement, fidelity.perplexity
+            rows.append(
+                Row(
+                    variant.weights,
+                    variant.kv_cache_dtype,
+                    *figures,
+                    loaded.weight_bytes,
+                    loaded.token_bytes,
+                )
+            )
+    return len(tokens), rows
+
+
+def _has_chosen(settings: Settings) -> bool:
+    return bool({"weights", "kv_cache_dtype"} & settings.model_fields_set)
+
+
+def _variants(backend: Backend) -> list[dict[str, object]]:
+    """The reference, then the settings as given, then unless formats were chosen, each by itself."""
+    exact = backend.unquantized
+    if _has_chosen(backend.settings):
+        return [exact, {}]
+    both = {name: exact[name] for name in ("weights", "kv_cache_dtype")}
+    alone = [both | {"weights": name} for name in backend.weight_formats]
+    alone += [both | {"kv_cache_dtype": name} for name in backend.cache_formats]
+    return [exact, {}, *(change for change in alone if change != both)]
+
+
+def _score(loaded: Loaded, tokens: list[int]) -> Iterator[tuple[int, Logits]]:
+    executor = loaded.executor
+    blocks = list(range(-(-len(tokens) // executor.block_tokens)))
+    for start in range(0, len(tokens), _CHUNK_TOKENS):
+        chunk = tokens[start : start + _CHUNK_TOKENS]
+        run = Run(chunk, start, blocks, range(len(chunk)))
+        yield start, executor.forward(Batch.of([run], executor.block_tokens))
