@@ -4,15 +4,17 @@ A guess is checked by sampling each position as usual and comparing, so output n
 Guesses are made only while they are expected to save more time than they cost.
 """
 
+import math
 from dataclasses import dataclass, field
 
 from octavo.engine.sequence import Sequence
 
 _MATCH_LENGTHS = 8, 4, 3, 2, 1
 _MOST_DRAFTS = 12
-_LEAST_CHANCE = 0.12
+_LEAST_CHANCE, _MOST_CHANCE = 0.12, 0.7  # that a guess may be asked to have
 _MEMORY = 24  # guesses that a hit rate mostly rests on
 _COMPUTE_BOUND_ROWS = 32  # a step this large shows what one more row costs
+_DRAFT_ROW_COST = 1.6  # against a prompt's row, which needs no logits and shares its cache reads
 
 
 @dataclass
@@ -54,24 +56,27 @@ class _History:
 class PromptLookup:
     def __init__(self) -> None:
         self._histories: dict[Sequence, _History] = {}
-        self._row_s = self._token_s = 0.0  # what a row costs, and what a right guess saves
+        self._row_s = math.inf
+        self._plain_step = 0, 0.0  # the latest with no drafts: its sequences, and its seconds
 
     def propose(self, running: list[Sequence]) -> None:
         """Sets each sequence's `drafts`."""
         self._histories = {s: self._histories.get(s) or _History() for s in running}
-        # While a prompt is being read, arithmetic is the limit and no row is free.
-        is_worthwhile = self._token_s > self._row_s > 0 and all(s.gap == 1 for s in running)
+        sequences, step_s = self._plain_step
+        least_chance = math.inf
+        # While a prompt is being read, arithmetic is the limit and no row is cheap.
+        if running and len(running) == sequences and all(s.gap == 1 for s in running):
+            saving_s = step_s / sequences
+            least_chance = max(_LEAST_CHANCE, _DRAFT_ROW_COST * self._row_s / saving_s)
         for sequence, history in self._histories.items():
             sequence.drafts = []
-            if is_worthwhile and sequence.generated:
+            if least_chance < _MOST_CHANCE and sequence.generated:
                 history.extend(sequence.tokens)
                 most = min(_MOST_DRAFTS, sequence.sampling.max_tokens - sequence.generated - 1)
-                least_chance = max(_LEAST_CHANCE, self._row_s / self._token_s)
                 sequence.drafts = history.drafts(most, least_chance)
 
     def record_step(self, seconds: float, rows: int, sequences: int) -> None:
-        row_s = seconds / rows
-        if rows >= _COMPUTE_BOUND_ROWS or not 0 < self._row_s < row_s:
-            self._row_s = row_s
+        if rows >= _COMPUTE_BOUND_ROWS or seconds / rows < self._row_s:
+            self._row_s = seconds / rows
         if rows == sequences:
-            self._token_s = row_s
+            self._plain_step = sequences, seconds

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _EXPORTERS = "openvino", "optimum-intel", "nncf", "transformers"
 _HAVE_SETTINGS = {"KV_CACHE_PRECISION": "--kv-cache-dtype", "INFERENCE_NUM_THREADS": "--threads"}
-_VALUE_BYTES = {"auto": 1.2, "u8": 1.2, "f16": 2, "bf16": 2, "f32": 4}  # u8 with its scales
+_VALUE_BYTES = {"auto": 2, "u8": 1.2, "f16": 2, "bf16": 2, "f32": 4}  # u8 with its scales
 _WEIGHT_SHARE = {"auto": 1, "int8": 0.5, "int4": 0.3}  # of a 16-bit checkpoint
 
 
@@ -73,7 +73,7 @@ class OpenVinoBackend(Backend):
             "Weights": "as the checkpoint"
             if weights == "checkpoint"
             else f"{weights} (from --weights)",
-            "KV cache": "the device's default"
+            "KV cache": "as the IR asks: f16 in an export of ours"
             if cache == "auto"
             else f"{cache} (from --kv-cache-dtype)",
         }

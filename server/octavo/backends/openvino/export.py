@@ -1,6 +1,7 @@
 """Builds a model's cache entry: OpenVINO IR, with compressed weights only if that was asked for."""
 
 import tempfile
+import warnings
 from pathlib import Path
 
 import openvino as ov
@@ -25,6 +26,7 @@ def build(folder: Path, source: Source, weights: str) -> None:
 
 
 def _export(source: Source, folder: Path) -> None:
+    warnings.simplefilter("ignore")  # tracing warns of every branch in the model
     from optimum.exporters.openvino import main_export
     from optimum.intel import OVConfig
 
