@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from importlib.resources import files
 
 import numpy as np
-import numpy.typing as npt
 
-Logits = npt.NDArray[np.float32]
+from octavo.engine.interfaces import Logits
 
 
 def sample_text() -> str:

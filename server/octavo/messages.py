@@ -65,6 +65,7 @@ class Delta(Struct, omit_defaults=True):
     cached_tokens: int = 0
     finish_reason: FinishReason | None = None
     error: str = ""
+    is_bad_request: bool = False  # the error lies in what was asked
 
 
 class Stats(Struct):

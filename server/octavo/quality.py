@@ -13,12 +13,11 @@ from octavo.engine.interfaces import Batch, Logits, Run
 from octavo.errors import OctavoError
 from octavo.fidelity import Fidelity
 from octavo.settings import Settings
-from octavo.text.vocabulary import Vocabulary
+from octavo.text.vocabulary import MOST_CHARACTERS_PER_TOKEN, Vocabulary
 
 log = logging.getLogger(__name__)
 
 _CHUNK_TOKENS = 64
-_CHARACTERS_PER_TOKEN = 32  # at most, in practice: the rest of a large file is never tokenized
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,9 @@ def measure(settings: Settings, text: str, most_tokens: int) -> tuple[int, list[
     """How many tokens were used, and a row for each format. The first is the unquantized model."""
     backend = choose_backend(settings)
     vocabulary = Vocabulary(backend.model.tokenizer_file)
-    tokens = vocabulary.encode(text[: most_tokens * _CHARACTERS_PER_TOKEN], add_special_tokens=True)
+    tokens = vocabulary.encode(
+        text[: most_tokens * MOST_CHARACTERS_PER_TOKEN], add_special_tokens=True
+    )
     tokens = tokens[: min(most_tokens, backend.model.description.context_tokens or most_tokens)]
     if len(tokens) < 2:
         raise OctavoError("The text is too short to measure anything on.")
@@ -84,7 +85,7 @@ def _has_chosen(settings: Settings) -> bool:
 
 
 def _variants(backend: Backend) -> list[dict[str, object]]:
-    """The reference, then the settings as given, then unless formats were chosen, each by itself."""
+    """The reference, the settings as given and, unless formats were chosen, each by itself."""
     exact = backend.unquantized
     if _has_chosen(backend.settings):
         return [exact, {}]

@@ -152,7 +152,7 @@ class _StrictLoader(yaml.SafeLoader):
                     problem=f"{name} is set twice", problem_mark=key.start_mark
                 )
             if name in Settings.model_fields and value.tag.endswith(
-                (":int", ":float", ":timestamp")
+                (":int", ":float", ":bool", ":timestamp")
             ):
                 value.tag = "tag:yaml.org,2002:str"
         return super().construct_mapping(node, deep)

@@ -38,6 +38,7 @@ class Backend(ABC):
 
     def __init__(self, settings: Settings, model: Model, host: Host) -> None:
         self.settings, self.model, self.host = settings, model, host
+        self.threads = settings.threads or host.cores
         self.step_tokens = settings.max_num_batched_tokens or self.usual_step_tokens
         for name, choices in (
             ("weights", self.weight_formats),

@@ -74,12 +74,13 @@ def plan_resources(
     max_model_len = min(wanted, capacity)
     origin = "from --kv-cache-size" if settings.kv_cache_size else f"chosen to fit {memory}"
     nodes = f"; {host.numa_nodes} NUMA node{'s: run a replica on each' * (host.numa_nodes > 1)}"
+    cores = "from --threads" if settings.threads else host.cores_reason
     reasons = {
-        "Threads": f"{threads} ({'from --threads' if settings.threads else host.cores_reason}{nodes})",
+        "Threads": f"{threads} ({cores}{nodes})",
         "Weights' memory": size_text(weight_bytes)
         if weight_bytes
         else "not known until they are downloaded",
-        "Cache memory": f"{size_text(cache_bytes)}, {capacity:,} tokens, taken as it fills; {origin}",
+        "Cache memory": f"{size_text(cache_bytes)}, {capacity:,} tokens ({origin})",
         "Context": f"{max_model_len:,} tokens ({context})",
     }
     return Resources(capacity // block_tokens, max_model_len, reasons)

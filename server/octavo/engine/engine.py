@@ -17,6 +17,11 @@ from octavo.messages import Capacity, Delta, Report, Request, Stats
 _COMPILE_POLL_S = 0.005
 
 
+def _grammar_failure(request_id: int, error: BaseException) -> Delta:
+    message = f"The output format cannot be enforced: {error}"
+    return Delta(request_id, finish_reason="error", error=message, is_bad_request=True)
+
+
 class PagedEngine:
     def __init__(
         self,
@@ -88,7 +93,7 @@ class PagedEngine:
         for request, future in [pair for pair in self._compiling.values() if pair[1].done()]:
             del self._compiling[request.id]
             if error := future.exception():
-                failures.append(Delta(request.id, finish_reason="error", error=f"Grammar: {error}"))
+                failures.append(_grammar_failure(request.id, error))
             else:
                 self._enqueue(request, future.result())
         return failures
@@ -108,7 +113,7 @@ class PagedEngine:
                 sequence.id, finish_reason="error", error="The model's output was not finite."
             )
         except GrammarError as error:
-            return Delta(sequence.id, finish_reason="error", error=f"Grammar: {error}")
+            return _grammar_failure(sequence.id, error)
         if drafts > 0:
             self._counts.drafts += 1
             self._counts.draft_tokens += drafts

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 from llguidance import LLMatcher, LLTokenizer
+from tokenizers import Tokenizer
 
 from octavo.constraints import grammar_source
 from octavo.messages import Constraint
@@ -60,4 +61,5 @@ class GrammarCompiler:
     @functools.cached_property
     def _tokenizer(self) -> LLTokenizer:
         text = self._tokenizer_file.read_text(encoding="utf-8")
-        return LLTokenizer(text, n_vocab=self._vocab_size, eos_token=self._ends or None)
+        known = max(Tokenizer.from_str(text).get_vocab().values()) + 1  # it may exceed the model's
+        return LLTokenizer(text, n_vocab=max(known, self._vocab_size), eos_token=self._ends or None)

@@ -23,8 +23,8 @@ class Engine(Protocol):
 
     def has_work(self) -> bool: ...
 
-    def step(self) -> Report | None:
-        """Returns soon, so that commands are heard. `None` means that nothing progressed."""
+    def step(self) -> Report:
+        """Returns soon, so that commands are heard."""
 
     def shutdown(self) -> None: ...
 
@@ -74,6 +74,6 @@ class Executor(Protocol):
     block_count: int
 
     def forward(self, batch: Batch) -> Logits:
-        """Caches the batch's tokens. Returns [logit rows, vocabulary], valid until the next call."""
+        """Caches the tokens. Returns [logit rows, vocabulary], valid until the next call."""
 
     def shutdown(self) -> None: ...

@@ -37,7 +37,7 @@ class Row:
             raise NonFiniteLogits
 
     def scorer(self, logits: Logits, alternatives: int) -> Callable[[int], Score]:
-        """For the row just loaded from `logits`. The result still holds after the row is changed."""
+        """For the row just loaded from `logits`. It still holds after the row is changed."""
         count = min(alternatives, self.vocab_size)
         divisor, best = kernels.rank(*self._buffers, count), self._buffers[-1][:count]
         ids, logprobs = best.tolist(), [value - divisor for value in logits[best].tolist()]

@@ -12,12 +12,12 @@ import numpy.typing as npt
 
 from octavo.simd.compiler import entry, inline, kernel
 from octavo.simd.memory import at
-from octavo.simd.vector import LANES, exp2, keep_from, largest, load, total
+from octavo.simd.vector import LANES, LOG2_E, exp2, keep_from, largest, load, total
 
 Floats = npt.NDArray[np.float32]
 Ids = npt.NDArray[np.int64]
 
-_LOG2_E = np.float32(math.log2(math.e))
+_LOG2_E = np.float32(LOG2_E)
 _LOWEST = np.finfo(np.float32).min
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _MIXERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
@@ -36,7 +36,7 @@ def copy_finite(source: Floats, target: Floats) -> bool:
 @entry
 def apply_mask(row: Floats, allowed: npt.NDArray[np.int32]) -> None:
     """`allowed` has a bit for each token of the one-dimensional row."""
-    for word in range(len(allowed)):
+    for word in range(min(len(allowed), len(row) // 32)):
         bits = allowed[word]
         if bits != -1:
             for bit in range(32):

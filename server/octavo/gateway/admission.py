@@ -19,7 +19,7 @@ class Admission:
         """Yields a function that frees one place early, so that a slow reader holds none."""
         if sequences > self._limit:
             raise BadRequest(
-                f"This request is {sequences} sequences (prompts times n); the most is {self._limit}.",
+                f"Prompts times n is {sequences}; the most in one request is {self._limit}.",
                 param="n",
             )
         if self.held + sequences > self._limit:

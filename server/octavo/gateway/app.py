@@ -23,7 +23,7 @@ def create_app(
         running = asyncio.create_task(service.supervisor.run())
         running.add_done_callback(on_supervisor_end)
         yield
-        await service.supervisor.stop(running)
+        await service.supervisor.stop(running, service.hurry)
 
     app = FastAPI(title="Octavo", version=version("octavo"), lifespan=lifespan, redoc_url=None)
     app.state.service = service
@@ -31,7 +31,9 @@ def create_app(
         app.include_router(module.router)
     handle_failures(app, service.metrics)
     settings = service.settings
-    app.add_middleware(Gate, api_key=settings.api_key and settings.api_key.get_secret_value())
+    app.add_middleware(
+        Gate, api_key=settings.api_key.get_secret_value() if settings.api_key else None
+    )
     if origins := [origin.strip().rstrip("/") for origin in settings.allowed_origins if origin]:
         app.add_middleware(
             CORSMiddleware,

@@ -65,7 +65,6 @@ class Exchange(Response):
         super().__init__()
         self._service, self._model = service, service.model(model_name)
         self._sequences, self._stream, self._prepare = sequences, stream, prepare
-        self._is_streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self._service
@@ -77,12 +76,10 @@ class Exchange(Response):
             # The body has been read, so all that can come is the disconnect.
             tasks = [reply, asyncio.ensure_future(receive())]
             try:
-                while not any(task.done() for task in tasks):
+                while not (
                     await asyncio.wait(tasks, timeout=_KEEP_ALIVE_S, return_when="FIRST_COMPLETED")
-                    if self._is_streaming and not any(task.done() for task in tasks):
-                        await send(
-                            {"type": "http.response.body", "body": b":\n\n", "more_body": True}
-                        )
+                )[0]:
+                    generation.nudge()
                 if reply.done():
                     reply.result()
             finally:
@@ -102,11 +99,9 @@ class Exchange(Response):
             body = await self._service.off_loop(lambda: dialect.whole(pieces, generation.usage))
             return await json_response(body)(scope, receive, send)
         await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
-        self._is_streaming = True
         async for events in self._events(dialect, generation):
             if body_part := b"".join(events):
                 await send({"type": "http.response.body", "body": body_part, "more_body": True})
-        self._is_streaming = False
         return await send({"type": "http.response.body", "body": b""})
 
     async def _events(
@@ -115,6 +110,8 @@ class Exchange(Response):
         usage = generation.usage
         try:
             async for pieces in generation.pieces():
+                if not pieces:
+                    yield [b":\n\n"]
                 events = (line for piece in pieces for line in dialect.events(piece, usage))
                 is_large = any(piece.prompt_scores for piece in pieces)
                 yield await asyncio.to_thread(list, events) if is_large else events

@@ -63,5 +63,6 @@ def handle_failures(app: FastAPI, metrics: Metrics) -> None:
         return json_response(body, error.status_code, dict(error.headers or {}))
 
     @app.exception_handler(Exception)
-    async def on_bug(_: Request, error: Exception) -> Response:
-        return error_response(ApiError("Internal error. The server's log has the details."))
+    async def on_bug(request: Request, error: Exception) -> Response:
+        body = error_body(ApiError("Internal error. The server's log has the details."))
+        return json_response(body, 500, {"x-request-id": request.state.request_id})

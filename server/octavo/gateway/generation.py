@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
-from octavo.errors import ApiError
+from octavo.errors import ApiError, BadRequest
 from octavo.gateway.metrics import Metrics
 from octavo.gateway.supervisor import Supervisor
 from octavo.messages import Delta, Sampling, Score
@@ -75,17 +75,17 @@ class Generation:
             self.usage.prompt_tokens += len(job.prompt) * job.is_first_choice
 
     async def pieces(self) -> AsyncIterator[list[Piece]]:
-        """As they come. Raises ApiError if any choice fails."""
-        while self._open or self._pieces or self._failure:
+        """As they come, and none after a `nudge`. Raises ApiError if any choice fails."""
+        while self._open or self._pieces:
             await self._news.wait()
             self._news.clear()
-            if pieces := list(self._pieces.values()):
-                self._pieces = {}
-                yield pieces
-            elif self._failure:
-                raise self._failure
-            if self._failure:
-                self._news.set()
+            pieces, self._pieces = list(self._pieces.values()), {}
+            yield pieces
+        if self._failure:
+            raise self._failure
+
+    def nudge(self) -> None:
+        self._news.set()
 
     async def whole(self) -> list[Piece]:
         """One piece for each choice."""
@@ -128,7 +128,8 @@ class _Choice:
 
     def on_delta(self, delta: Delta) -> None:
         if delta.finish_reason == "error":
-            return self.on_failure(ApiError(delta.error, code="generation_failed"))
+            kind = BadRequest if delta.is_bad_request else ApiError
+            return self.on_failure(kind(delta.error, code="generation_failed"))
         self._prompt_scores += delta.prompt_scores
         if not (delta.token_ids or delta.finish_reason):
             return None

@@ -3,7 +3,6 @@
 BODY_BYTES = 8 << 20
 JSON_DEPTH = 64
 JSON_VALUES = 500_000  # token ids count
-CHARACTERS_PER_TOKEN = 32  # longer text is refused without being tokenized
 MESSAGES = 4096
 CHOICES = 128
 STOP_STRINGS = 64

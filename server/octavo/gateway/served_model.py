@@ -3,11 +3,10 @@
 from pathlib import Path
 
 from octavo.errors import BadRequest
-from octavo.gateway import limits
 from octavo.messages import Ready
 from octavo.models.description import TOKENIZER_FILE, read_description
 from octavo.text.template import ChatTemplate
-from octavo.text.vocabulary import Vocabulary
+from octavo.text.vocabulary import MOST_CHARACTERS_PER_TOKEN, Vocabulary
 
 
 class ServedModel:
@@ -36,7 +35,7 @@ class ServedModel:
         return self.templates[name]
 
     def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
-        if len(text) > self.max_len * limits.CHARACTERS_PER_TOKEN:
+        if len(text) > self.max_len * MOST_CHARACTERS_PER_TOKEN:
             raise self._too_long(f"the prompt has {len(text)} characters", param)
         return self.vocabulary.encode(text, add_special_tokens)
 
@@ -48,7 +47,7 @@ class ServedModel:
     def reply_limit(
         self, prompt_tokens: int, asked: int | None, usual: int | None, param: str
     ) -> int:
-        """How many tokens may be generated. What was `asked` for must fit; `usual` is cut to fit."""
+        """The most tokens to generate. What was `asked` for must fit; `usual` is cut to fit."""
         room = self.max_len - prompt_tokens
         if not prompt_tokens:
             raise BadRequest("The prompt is empty.", param=param)

@@ -32,7 +32,7 @@ def _listen(host: str, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=4096)
     except OSError as error:
-        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else "unknown address"
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown address"
         raise OctavoError(
             f"Cannot listen on {host} port {port}: {cause}. Set --host or --port."
         ) from error
@@ -44,7 +44,7 @@ def _listen(host: str, port: int) -> socket.socket:
 async def _serve(settings: Settings, listener: socket.socket) -> None:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     service = Service(settings, f"http://{host}:{listener.getsockname()[1]}")
-    stop, hurry = asyncio.Event(), asyncio.Event()
+    stop = asyncio.Event()
     failures: list[BaseException] = []
 
     def on_supervisor_end(running: asyncio.Task[None]) -> None:
@@ -54,12 +54,12 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
 
     async def drain_when_told() -> None:
         await stop.wait()
-        await service.drain(hurry)
+        await service.drain()
         server.should_exit = True
 
     for number in signal.SIGTERM, signal.SIGINT:
         asyncio.get_running_loop().add_signal_handler(
-            number, lambda: (hurry if stop.is_set() else stop).set()
+            number, lambda: (service.hurry if stop.is_set() else stop).set()
         )
     config = uvicorn.Config(
         create_app(service, on_supervisor_end),

@@ -29,6 +29,7 @@ class Service:
         self.admission = Admission(settings.max_num_seqs + settings.max_queued_requests)
         self.supervisor = Supervisor(settings, self._load, self.metrics.record_stats)
         self.draining = False
+        self.hurry = asyncio.Event()  # set by a second signal
         path = settings.chat_template
         self._template_override = (read_user_text(path), path) if path else None
         self._model: ServedModel | None = None
@@ -53,11 +54,11 @@ class Service:
         """For templates, tokenizing and grammars, whose time grows with the request."""
         return await asyncio.get_running_loop().run_in_executor(self._text_threads, work)
 
-    async def drain(self, hurry: asyncio.Event) -> None:
+    async def drain(self) -> None:
         """Refuse new work, let accepted work finish, and fail what is left at the deadline."""
         self.draining = True
         log.info("Draining %d sequences", self.admission.held)
-        waits = [asyncio.create_task(event.wait()) for event in (self.admission.idle, hurry)]
+        waits = [asyncio.create_task(event.wait()) for event in (self.admission.idle, self.hurry)]
         await asyncio.wait(
             waits, timeout=self.settings.drain_timeout, return_when="FIRST_COMPLETED"
         )

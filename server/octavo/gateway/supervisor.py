@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 _MOST_CRASHES = 5  # in a row, each within _SETTLED_S of being ready
 _SETTLED_S = 60
 _FIRST_BACK_OFF_S = 0.25
+_HURRIED_SHUTDOWN_S = 3
 
 
 class Listener(Protocol):
@@ -49,7 +50,7 @@ class Supervisor:
         self._worker: WorkerProcess | None = None  # only while it is ready
         self._listeners: dict[int, Listener] = {}
         self._ids = itertools.count()
-        self._progress_at = 0.0
+        self._silent_since: float | None = None  # while a report is owed
         self._ready_at: float | None = None
         self._stopping = False
 
@@ -60,8 +61,7 @@ class Supervisor:
     def submit(self, prompt: list[int], sampling: Sampling, salt: str, listener: Listener) -> int:
         if not self._worker:
             raise Unavailable("The model is not ready.", code="not_ready")
-        if not self._listeners:
-            self._progress_at = time.monotonic()
+        self._silent_since = self._silent_since or time.monotonic()
         request_id = next(self._ids)
         self._worker.send(Request(request_id, prompt, sampling, salt))
         self._listeners[request_id] = listener
@@ -98,12 +98,17 @@ class Supervisor:
             log.error("The worker ended unexpectedly. Restarting it in %.2f s", delay_s)
             await asyncio.sleep(delay_s)
 
-    async def stop(self, running: asyncio.Task[None]) -> None:
+    async def stop(self, running: asyncio.Task[None], hurry: asyncio.Event) -> None:
         """End the task that runs `run`. An engine that is up gets to shut down."""
         self._stopping = True
         if self._worker:
             self._worker.send(Stop())
-            await asyncio.wait([running], timeout=SHUTDOWN_TIMEOUT_S)
+            hurried = asyncio.create_task(hurry.wait())
+            await asyncio.wait(
+                [running, hurried], timeout=SHUTDOWN_TIMEOUT_S, return_when="FIRST_COMPLETED"
+            )
+            hurried.cancel()
+            await asyncio.wait([running], timeout=_HURRIED_SHUTDOWN_S)
         running.cancel()
         await asyncio.wait([running])
 
@@ -121,23 +126,23 @@ class Supervisor:
                         raise OctavoError(event.reason)
         finally:
             watchdog.cancel()
-            self._worker = None
+            self._worker = self._silent_since = None
             self.fail_all(Unavailable("The model's worker failed.", code="worker_failed"))
             self._on_stats(Stats())
 
     def _dispatch(self, report: Report) -> None:
-        self._progress_at = time.monotonic()
         self._on_stats(report.stats)
         for delta in report.deltas:
             if listener := self._listeners.get(delta.id):
                 if delta.finish_reason:
                     del self._listeners[delta.id]
                 listener.on_delta(delta)
+        self._silent_since = time.monotonic() if self._listeners else None
 
     async def _watch(self, worker: WorkerProcess) -> None:
         """Every step reports, even in the middle of a long prompt, so silence means a hang."""
         timeout_s = self._settings.stall_timeout
-        while not self._listeners or time.monotonic() - self._progress_at < timeout_s:
+        while not self._silent_since or time.monotonic() - self._silent_since < timeout_s:
             await asyncio.sleep(min(1, timeout_s / 4))
         log.error("The worker made no progress for %g s (--stall-timeout)", timeout_s)
         worker.kill()

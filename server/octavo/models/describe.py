@@ -16,7 +16,8 @@ _STANDARD_NAMES = "hidden_size", "num_hidden_layers", "num_attention_heads", "vo
 
 
 def describe(folder: Path, source: Source) -> None:
-    sys.modules["torch"] = None  # type: ignore[assignment]  # it would cost seconds, for nothing
+    for unneeded in "torch", "torchvision":  # importing them would cost seconds
+        sys.modules.setdefault(unneeded, None)  # type: ignore[arg-type]
     import transformers
 
     try:
@@ -55,7 +56,7 @@ def describe(folder: Path, source: Source) -> None:
     description = Description(
         config=json.loads(config.to_json_string(use_diff=False))
         | {name: getattr(text, name, None) for name in _STANDARD_NAMES},
-        context_tokens=getattr(text, "max_position_embeddings", None),
+        context_tokens=_context_tokens(text),
         vocab_size=text.vocab_size,
         eos_token_ids=[token for token in _flatten(ends) if 0 <= token < text.vocab_size],
         sampling_defaults={
@@ -69,6 +70,15 @@ def describe(folder: Path, source: Source) -> None:
         },
     )
     (folder / DESCRIPTION_FILE).write_bytes(msgspec.json.encode(description))
+
+
+def _context_tokens(config: Any) -> int | None:
+    stated: int | None = getattr(config, "max_position_embeddings", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if stated and rope.get("rope_type") == "yarn" and rope.get("factor"):
+        # Qwen's way of turning YaRN on leaves the stated context as it was.
+        return max(stated, int(rope["factor"] * rope["original_max_position_embeddings"]))
+    return stated
 
 
 def _flatten(ends: tuple[Any, ...]) -> list[int]:

@@ -37,8 +37,8 @@ def cache_machine_code(cache_dir: Path, *entries: Any) -> None:
     """
     digest = hashlib.sha256(numba.__version__.encode())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        if b"octavo.simd" in (source := path.read_bytes()):
-            digest.update(source)
+        if path.parent.name in ("simd", "kernels") or path.stem.endswith("_kernels"):
+            digest.update(path.read_bytes())
     numba.config.CACHE_DIR = str(cache_dir / "kernels" / digest.hexdigest()[:16])
     for function in entries:
         function.enable_caching()

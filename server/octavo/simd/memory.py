@@ -1,5 +1,6 @@
 """Addresses, scalars at addresses, prefetching and atomic counters."""
 
+import contextlib
 import mmap
 from typing import Any
 
@@ -35,10 +36,8 @@ def allocate(shape: tuple[int, ...], dtype: npt.DTypeLike) -> npt.NDArray[Any]:
 
 
 def prefer_huge_pages(pages: mmap.mmap) -> mmap.mmap:
-    try:
+    with contextlib.suppress(AttributeError, OSError):  # not Linux, or built without them
         pages.madvise(mmap.MADV_HUGEPAGE)
-    except (AttributeError, OSError):  # not Linux, or a kernel built without them
-        pass
     return pages
 
 

@@ -74,6 +74,14 @@ BFLOAT16 = Minifloat(16, 7, smallest=2.0**-125, largest=(2 - 2.0**-7) * 2.0**127
 store_e4m3, store_e5m2, store_bfloat16 = E4M3.storer(), E5M2.storer(), BFLOAT16.storer()
 
 
+@primitive(types.void, address, vector)
+def store_bfloat16_operand(b: Builder, target: Value, x: Value) -> None:
+    """Unlike the cache's store, this keeps a NaN, which must reach the logits to be noticed."""
+    bits = viewed(b, x, I32)
+    rounded = b.lshr(b.add(bits, filled(bits, 0x8000)), filled(bits, 16))
+    write(b, b.trunc(rounded, ir.VectorType(I16, LANES)), target)
+
+
 @primitive(vector, vector)
 def e4m3_error(b: Builder, x: Value) -> Value:
     return b.fsub(viewed(b, E4M3.emit_magnitude(b, x), F32), emit_absolute(b, x))
@@ -82,14 +90,13 @@ def e4m3_error(b: Builder, x: Value) -> Value:
 # Widening reads a line of 64 bytes, and writes its even bytes as 32 16-bit values at `target`
 # and its odd bytes at `target + ODD_OFFSET`: two successive steps of a panel's strip.
 ODD_OFFSET = 64
-_REGISTER_BYTES = 4 * TARGET.lanes
-_REGISTER = ir.VectorType(I16, _REGISTER_BYTES // 2)
+_REGISTER = ir.VectorType(I16, TARGET.register_bytes // 2)
 
 
 def _widener(split: Callable[..., tuple[Value, Value]], planes: int = 1) -> Primitive:
     @primitive(types.void, address, address)
     def widen(b: Builder, target: Value, source: Value) -> None:
-        for offset in range(0, 64, _REGISTER_BYTES):
+        for offset in range(0, 64, TARGET.register_bytes):
             lines = [read(b, _REGISTER, source, 64 * plane + offset) for plane in range(planes)]
             even, odd = split(b, *lines)
             write(b, even, target, offset)
@@ -112,7 +119,7 @@ def _split_e4m3(b: Builder, x: Value) -> tuple[Value, Value]:
 
     def look_up(table: list[int], nibbles: Value) -> Value:
         index = viewed(b, b.and_(nibbles, filled(x, 0x0F0F)), I8)
-        entries = index.type(table * (_REGISTER_BYTES // 16))
+        entries = index.type(table * (TARGET.register_bytes // 16))
         return call(b, f"llvm.x86.{family}.pshuf.b{bits}", index.type, entries, index)
 
     low = viewed(b, look_up([8 + n % 8 << n // 8 for n in range(16)], x), I16)

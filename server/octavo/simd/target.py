@@ -16,6 +16,10 @@ class InstructionSet:
     vnni: bool = False
     bfloat16: bool = False
 
+    @property
+    def register_bytes(self) -> int:
+        return 4 * self.lanes
+
 
 _AVX2 = ("avx2", "fma")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512vl")

@@ -37,13 +37,12 @@ from octavo.simd.llvm import (
 from octavo.simd.memory import LINE_BYTES
 from octavo.simd.minifloats import multiply_byte_pairs
 from octavo.simd.target import TARGET
-from octavo.simd.vector import LANES, VECTOR_BYTES
+from octavo.simd.vector import VECTOR_BYTES
 
 STRIPS = 4
 WHOLE_TILES = 12  # a number of rows that leaves no part of a tile, on any CPU
 
 _WORDS, _FLOATS = ir.VectorType(I32, TARGET.lanes), ir.VectorType(F32, TARGET.lanes)
-_REGISTER_BYTES = 4 * TARGET.lanes
 
 
 def _broadcast(b: Builder, base: Value, offset: int = 0) -> Value:
@@ -51,7 +50,7 @@ def _broadcast(b: Builder, base: Value, offset: int = 0) -> Value:
 
 
 def _fused_dot(b: Builder, instruction: str, sums: Value, x: Value, y: Value) -> Value:
-    return call(b, f"llvm.x86.{instruction}.{8 * _REGISTER_BYTES}", sums.type, sums, x, y)
+    return call(b, f"llvm.x86.{instruction}.{8 * TARGET.register_bytes}", sums.type, sums, x, y)
 
 
 def _multiply_short_pairs(b: Builder, x: Value, y: Value) -> Value:
@@ -191,7 +190,7 @@ def _emit_tile(
 ) -> None:
     """A few rows against all 64 columns, as many strips at a time as stay in registers."""
     tall, wide = TARGET.tile
-    per_strip = LINE_BYTES // _REGISTER_BYTES
+    per_strip = LINE_BYTES // TARGET.register_bytes
     strips = max(n for n in (1, 2, 4) if n * per_strip * rows <= tall * wide)
     row_operands = [b.add(operands, I64(row * product.operand_bytes)) for row in range(rows)]
     with cgutils.for_range_slice(b, I64(0), I64(STRIPS), I64(strips)) as (first, _):
@@ -202,7 +201,9 @@ def _emit_tile(
             for strip in (b.add(first, I64(n)) for n in range(strips)):
                 emit_prefetch(b, later.line(b, strip, step.index))
                 line = panel.line(b, strip, step.index)
-                columns += [read(b, _WORDS, line, n * _REGISTER_BYTES) for n in range(per_strip)]
+                columns += [
+                    read(b, _WORDS, line, n * TARGET.register_bytes) for n in range(per_strip)
+                ]
             for operand, row_cells in zip(row_operands, cells, strict=True):
                 inputs = _advance(b, operand, step.index, product.operand_step_bytes)
                 for cell, column in zip(row_cells, columns, strict=True):
@@ -210,7 +211,7 @@ def _emit_tile(
         target = _advance(b, sums, first, LINE_BYTES)
         for row, operand in enumerate(row_operands):
             for n, cell in enumerate(cells[row]):
-                offset = row * VECTOR_BYTES + n * _REGISTER_BYTES
+                offset = row * VECTOR_BYTES + n * TARGET.register_bytes
                 before = read(b, _FLOATS, target, offset)
                 write(b, product.finish(b, b.load(cell), operand, before), target, offset)
 
@@ -231,10 +232,10 @@ def _multiplier(product: Product) -> Primitive:
         """`panel` is an address and the distance between strips. So is `later`: `size` bytes of
         each of its strips are prefetched, evenly, so that memory and arithmetic overlap."""
         tall = TARGET.tile[0]
-        strips = _Strips(*cgutils.unpack_tuple(b, panel), I64(LINE_BYTES))
+        strips = _Strips._make([*cgutils.unpack_tuple(b, panel), I64(LINE_BYTES)])
         steps = b.mul(b.udiv(b.add(rows, I64(tall - 1)), I64(tall)), I64(product.steps))
         pace = b.zext(b.udiv(b.trunc(size, I32), b.trunc(steps, I32)), I64)
-        ahead = _Strips(*cgutils.unpack_tuple(b, later), pace)
+        ahead = _Strips._make([*cgutils.unpack_tuple(b, later), pace])
 
         def tile(count: int, first: Value) -> None:
             row_sums = _advance(b, sums, first, VECTOR_BYTES)

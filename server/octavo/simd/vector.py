@@ -3,6 +3,7 @@
 Nothing here is reassociated, so a result never depends on what else is being computed.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -32,6 +33,7 @@ from octavo.simd.llvm import (
 
 LANES = 64
 VECTOR_BYTES = 4 * LANES
+LOG2_E = math.log2(math.e)
 FLOATS = ir.VectorType(F32, LANES)
 
 Vector = Any  # for annotations: numba's types mean nothing to a type checker

@@ -18,12 +18,13 @@ class ToolFormat:
     before: str = ""  # around the call's JSON object
     after: str = ""
     arguments_key: str = "arguments"
+    inner_markers: tuple[str, ...] = ()
     bare: bool = False  # a reply that starts with a JSON object is a call too
 
 
 HERMES = ToolFormat("<tool_call>", "</tool_call>", before="\n", after="\n")
 LLAMA_3 = ToolFormat("<|python_tag|>", arguments_key="parameters", bare=True)
-MISTRAL = ToolFormat("[TOOL_CALLS]", before="[", after="]")
+MISTRAL = ToolFormat("[TOOL_CALLS]", before="[", after="]", inner_markers=("[ARGS]", "[CALL_ID]"))
 
 
 def detect_format(template: ChatTemplate) -> ToolFormat | None:
@@ -40,7 +41,7 @@ def detect_format(template: ChatTemplate) -> ToolFormat | None:
 
 def describe_tools(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
     """For templates that know nothing of tools: tools, calls and results as plain messages."""
-    plain = []
+    plain: list[Message] = []
     for message in messages:
         role, parts = message["role"], [message["content"]]
         for call in message.get("tool_calls", ()):
@@ -48,15 +49,18 @@ def describe_tools(messages: list[Message], tools: list[dict[str, Any]]) -> list
             parts.append(f"{HERMES.opener}\n{body}\n{HERMES.closer}")
         if role == "tool":
             role, parts = "user", [f"<tool_response>\n{message['content']}\n</tool_response>"]
+        if plain and plain[-1]["role"] == role:  # some templates insist that roles alternate
+            parts.insert(0, plain.pop()["content"])
         plain.append({"role": role, "content": "\n".join(filter(None, parts))})
     if tools:
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        lead = plain.pop(0)["content"] + "\n\n" if plain[0]["role"] == "system" else ""
         instructions = (
-            f"{lead}You can use these tools:\n{listing}\n\nTo use one, reply with:\n{HERMES.opener}\n"
+            f"You can use these tools:\n{listing}\n\nTo use one, reply with:\n{HERMES.opener}\n"
             f'{{"name": "the tool\'s name", "arguments": {{...}}}}\n{HERMES.closer}'
         )
-        plain.insert(0, {"role": "system", "content": instructions})
+        # Not in a system message of their own, which some templates refuse.
+        parts = [instructions, plain[0]["content"]]
+        plain[0]["content"] = "\n\n".join(parts[::-1] if plain[0]["role"] == "system" else parts)
     return plain
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+MOST_CHARACTERS_PER_TOKEN = 32  # on average, in any real text
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level BPE spells printable bytes as themselves, and the others with letters from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -51,7 +53,7 @@ class Vocabulary:
         return text.encode()
 
     def _name_of(self, token_id: int) -> str:
-        """As OpenAI names tokens in logprobs: their text, or `bytes:\\xe2\\x80` if they have none."""
+        """A token's name in logprobs: its text, or `bytes:\\xe2\\x80` if it has none."""
         try:
             return self.bytes_of(token_id).decode()
         except UnicodeDecodeError:

@@ -63,8 +63,7 @@ def serve(engine: Engine, link: Link) -> None:
                     engine.abort(request_id)
                 case Stop():
                     return
-        if report := engine.step():
-            link.send(report)
+        link.send(engine.step())
 
 
 def run(settings: Settings, link: Link) -> None:

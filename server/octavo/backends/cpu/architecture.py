@@ -95,9 +95,9 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
 
     hidden, heads, count = (config[key] for key in _SIZES)
     head_size = config.get("head_dim") or hidden // heads
-    window = config.get("sliding_window") if family.windows else None
+    window = (family.windows and config.get("sliding_window")) or NO_WINDOW
     kinds = config.get("layer_types") if family.windows else None
-    kinds = kinds or ["sliding_attention" if window else "full_attention"] * count
+    kinds = kinds or ["sliding_attention" if window < NO_WINDOW else "full_attention"] * count
     distinct = sorted(set(kinds))
     if unknown := set(distinct) - {"full_attention", "sliding_attention"}:
         raise UnsupportedModel(f"the cpu back end has no {unknown.pop()} layers")

@@ -39,17 +39,18 @@ class CpuBackend(Backend):
         self.plan = plan = Plan(
             "int8" if weights == "auto" else weights, "fp8_e4m3" if cache == "auto" else cache, {}
         )
+        weights_reason = _GUARDED if weights == "auto" else "from --weights"
+        cache_reason = _GUARDED if cache == "auto" else "from --kv-cache-dtype"
         plan.reasons = {
             "Back end": f"with {TARGET.name} kernels",
-            "Weights": f"{plan.weights} ({_GUARDED if weights == 'auto' else 'from --weights'})",
-            "KV cache": f"{plan.kv_cache_dtype} ({_GUARDED if cache == 'auto' else 'from --kv-cache-dtype'})",
+            "Weights": f"{plan.weights} ({weights_reason})",
+            "KV cache": f"{plan.kv_cache_dtype} ({cache_reason})",
             **self._plan_resources([plan.kv_cache_dtype] * self._arch.layers).reasons,
         }
 
     def load(self) -> Loaded:
         settings, arch = self.settings, self._arch
-        threads = settings.threads or self.host.cores
-        weights, measured = open_entry(settings, self.model, arch, threads)
+        weights, measured = open_entry(settings, self.model, arch, self.threads)
         formats = self._settle_cache(measured)
         resources = self._plan_resources(formats)
         if resources.reasons["Context"] != self.plan.reasons["Context"]:
@@ -62,7 +63,7 @@ class CpuBackend(Backend):
             weights,
             formats,
             block_count=resources.block_count,
-            threads=threads,
+            threads=self.threads,
             max_rows=self.step_tokens,
         )
         token_bytes = block_bytes(arch, formats) // BLOCK_TOKENS

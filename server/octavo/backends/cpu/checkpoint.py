@@ -5,17 +5,15 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-import numpy.typing as npt
 from safetensors import SafetensorError, safe_open
 
+from octavo.backends.cpu.weights import Array
 from octavo.errors import OctavoError, UnsupportedModel
-
-Array = npt.NDArray[Any]
 
 np.float8_e4m3fn = ml_dtypes.float8_e4m3fn  # type: ignore[attr-defined]  # safetensors looks there
 
 _FLOATS = "F64", "F32", "F16", "BF16", "F8_E4M3"
-# Tensors that do not bear on the result: stored buffers, and scales for other runtimes' activations.
+# These do not bear on the result: stored buffers, and scales for other runtimes' activations.
 _UNNEEDED = "rotary_emb.inv_freq", ".input_scale", ".k_scale", ".v_scale", ".q_scale", ".kv_scale"
 
 
@@ -25,7 +23,7 @@ class Checkpoint:
         self._shard_of: dict[str, Any] = {}
         for path in shards:
             try:
-                shard = safe_open(path, "numpy")
+                shard: Any = safe_open(path, "numpy")
             except SafetensorError as error:
                 raise OctavoError(f"{path} is damaged or incomplete: {error}") from error
             self._shard_of |= dict.fromkeys(shard.keys(), shard)

@@ -13,10 +13,12 @@ from octavo.settings import Settings
 SERVED = "weights"
 MEASUREMENTS_FILE = "measurements.json"
 
-_MADE_BY = (
-    *("architecture", "checkpoint", "entry", "guard", "packing", "prepare", "quantize", "weights"),
-    "kernels/layout",
-)
+_HERE = Path(__file__).parent
+_MADE_BY = [
+    *_HERE.rglob("*.py"),
+    *_HERE.parents[1].glob("simd/*.py"),
+    _HERE.parents[1] / "sample.txt",
+]
 
 
 class Guarded(msgspec.Struct, frozen=True):
@@ -34,7 +36,7 @@ def open_entry(
     settings: Settings, model: Model, arch: Architecture, threads: int
 ) -> tuple[Weights, Measurements]:
     weights = settings.weights
-    key = weights, code_digest(Path(__file__).parent / f"{name}.py" for name in _MADE_BY)
+    key = weights, code_digest(_MADE_BY)
     builder = "octavo.backends.cpu.prepare:build"
     job = model, arch, weights, threads, settings.cache_dir
     folder = ensure_entry(settings, model.source, f"cpu-{weights}", key, builder, *job)

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from octavo.backends.cpu.architecture import Architecture, groups_in
-from octavo.backends.cpu.checkpoint import Array, Checkpoint
+from octavo.backends.cpu.checkpoint import Checkpoint
 from octavo.backends.cpu.kernels.layout import BFLOAT16
-from octavo.backends.cpu.weights import Weights, WeightsWriter
+from octavo.backends.cpu.weights import Array, Weights, WeightsWriter
 from octavo.simd.tiles import STRIPS
 from octavo.simd.vector import LANES
 

@@ -29,9 +29,9 @@ def build(
     """`weights` is "bf16", "int8", or "auto" for int8 in all the layers that can afford it."""
     checkpoint = Checkpoint(model.source.fetch_weights(), arch.fp8_block)
     exact_name = SERVED if weights == "bf16" else "exact"
-    with closing(WeightsWriter(folder, exact_name)) as writer:
-        with progress("Packing weights", arch.layers) as advance:
-            exact = pack(arch, checkpoint, writer, advance)
+    writer = WeightsWriter(folder, exact_name)
+    with closing(writer), progress("Packing weights", arch.layers) as advance:
+        exact = pack(arch, checkpoint, writer, advance)
 
     tokens = Tokenizer.from_file(str(model.tokenizer_file)).encode(sample_text()).ids
     tokens = [token for token in tokens if token < arch.vocab_size]

@@ -56,7 +56,7 @@ def _smoothing(samples: Array, weight_energy: Array) -> Array:
 
 
 def quantize_rows(values: Array) -> tuple[Array, Array]:
-    """Rotated [outputs, inputs] as bytes offset by 128, within the tile's limits, and the scales."""
+    """[outputs, inputs], rotated, as bytes plus 128 within the tile's limits; and the scales."""
     rotated = values.reshape(-1, LANES) @ _HADAMARD
     norms = np.sqrt((np.square(rotated) @ _HALVES).reshape(len(values), -1).max(1))
     rotated = rotated.reshape(values.shape)

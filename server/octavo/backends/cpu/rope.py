@@ -77,4 +77,5 @@ class Rotations:
         angles = (positions.astype(np.float32)[:, None, None] * self._frequencies).astype(
             np.float64
         )
-        return (np.stack([np.cos(angles), np.sin(angles)], axis=2) * self._gains).astype(np.float32)
+        turns: Frequencies = np.stack([np.cos(angles), np.sin(angles)], axis=2) * self._gains
+        return turns.astype(np.float32)

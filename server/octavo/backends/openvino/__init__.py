@@ -13,7 +13,7 @@ sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 def require(*modules: str) -> None:
     if missing := [name for name in modules if not importlib.util.find_spec(name)]:
         raise OctavoError(
-            f"This model or setting needs the openvino back end, and {missing[0]} is not installed. "
+            f"This model or setting needs the openvino back end, which lacks {missing[0]}. "
             'In Octavo\'s folder, run: pip install ".[openvino]"'
         )
 

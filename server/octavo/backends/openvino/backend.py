@@ -136,7 +136,7 @@ class OpenVinoBackend(Backend):
         if settings.kv_cache_dtype != "auto":
             properties["KV_CACHE_PRECISION"] = settings.kv_cache_dtype
         if self._on_cpu:
-            properties["INFERENCE_NUM_THREADS"] = settings.threads or self.host.cores
+            properties["INFERENCE_NUM_THREADS"] = self.threads
         for name, value in properties.items():
             text = ("YES" if value else "NO") if isinstance(value, bool) else str(value)
             try:

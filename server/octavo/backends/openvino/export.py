@@ -1,5 +1,6 @@
 """Builds a model's cache entry: OpenVINO IR, with compressed weights only if that was asked for."""
 
+import sys
 import tempfile
 import warnings
 from pathlib import Path
@@ -27,6 +28,8 @@ def build(folder: Path, source: Source, weights: str) -> None:
 
 def _export(source: Source, folder: Path) -> None:
     warnings.simplefilter("ignore")  # tracing warns of every branch in the model
+    # Text needs no torchvision, and one that does not match torch breaks transformers' import.
+    sys.modules.setdefault("torchvision", None)  # type: ignore[arg-type]
     from optimum.exporters.openvino import main_export
     from optimum.intel import OVConfig
 

@@ -54,6 +54,7 @@ class Chat:
         offered = [] if body.tool_choice == "none" else body.tools
         text = body.prompt_text(model, offered)
         prompt = model.encode(text, body.add_special_tokens, "messages")
+        model.check_ids(prompt, "messages")  # a tokenizer may know more tokens than its model
         limit = model.reply_limit(len(prompt), body.token_limit, None, "messages")
 
         constraint, make_parser = self._plan_output()
@@ -118,12 +119,12 @@ class Chat:
             )
         if answer and answer.kind != "json_schema":
             raise BadRequest("Only a JSON format can go with tools.", param="structured_outputs")
-        self._markers += [form.opener, form.closer]
+        self._markers += [form.opener, form.closer, *form.inner_markers]
         constraint = None
         if answer or any(tool.function.strict for tool in body.tools):
             schema = json.loads(answer.source) if answer else None
             either = tools.calls_or_answer(schemas, form, schema, self._model.vocabulary.added_ids)
-            constraint = body.checked(either, "tools")
+            constraint = body.checked(either, "tools", is_free_text=not answer)
         return constraint, lambda: reply.NativeCallParser(form, schemas, body.parallel_tool_calls)
 
 
@@ -144,15 +145,13 @@ class _ChatCompletion(ChoicesDialect):
     def __init__(self, body: ChatRequest, model: ServedModel, model_name: str) -> None:
         super().__init__(model_name, body.stream_options)
         self._chat, self._wants_logprobs = Chat(body, model), body.logprobs
-        self._begun: set[int] = set()
         self.jobs = self._chat.jobs
 
     def choice(self, piece: Piece, is_whole: bool) -> Json | None:
         parts, reason = self._chat.parse(piece)
         message: Json = {}
         # The role comes with the first token: benchmarks time the first chunk, whatever it holds.
-        if piece.index not in self._begun:
-            self._begun.add(piece.index)
+        if self.begins(piece):
             message = {"role": "assistant", "content": None if parts.calls else ""}
         if parts.content:
             message["content"] = parts.content

@@ -29,12 +29,19 @@ class ChoicesDialect(ABC):
 
     def __init__(self, model_name: str, options: StreamOptions) -> None:
         self._options = options
+        self._begun: set[int] = set()
         request_id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._head = {"id": request_id, "created": int(time.time()), "model": model_name}
 
     @abstractmethod
     def choice(self, piece: Piece, is_whole: bool) -> Json | None:
         """`None` if a streamed piece has nothing to show yet."""
+
+    def begins(self, piece: Piece) -> bool:
+        """Whether this is its choice's first piece."""
+        is_first = piece.index not in self._begun
+        self._begun.add(piece.index)
+        return is_first
 
     def whole(self, pieces: list[Piece], usage: Usage) -> Json:
         choices = [self.choice(piece, is_whole=True) for piece in pieces]

@@ -57,7 +57,6 @@ class _Completion(ChoicesDialect):
             raise BadRequest("max_tokens may be 0 only with echo.", param="max_tokens")
         self._body, self._vocabulary = body, model.vocabulary
         self._echoes: list[_Echo] = []
-        self._begun: set[int] = set()
         self.jobs = []
         constraint, scored = body.checked(body.constraint()), 0
         scores_prompt = body.echo and body.logprobs is not None
@@ -94,8 +93,7 @@ class _Completion(ChoicesDialect):
     def choice(self, piece: Piece, is_whole: bool) -> Json | None:
         echo, text = self._echoes[piece.index // self._body.n], piece.text
         rows: list[tuple[int, Score | None, int]] = []
-        if self._body.echo and piece.index not in self._begun:
-            self._begun.add(piece.index)
+        if self._body.echo and self.begins(piece):
             text = echo.text + text
             if self._body.logprobs is not None:
                 scores = None, *piece.prompt_scores

@@ -8,10 +8,9 @@ from pydantic import Field
 from octavo.errors import BadRequest
 from octavo.gateway import limits
 from octavo.gateway.api.routing import LooseShape, Shape
-from octavo.gateway.api.sampling import Schema
 from octavo.gateway.served_model import ServedModel
 from octavo.text.template import Message
-from octavo.text.tools import describe_tools
+from octavo.text.tools import Schema, describe_tools
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
@@ -43,10 +42,10 @@ class ChatMessage(LooseShape):
         message = self.model_dump(exclude={"content", "tool_calls"}, exclude_none=True)
         if self.role == "developer" and not knows_developer:
             message["role"] = "system"
-        is_text = isinstance(self.content, str)
+        content = self.content
         message["content"] = (
-            self.content if is_text else "\n".join(part.text for part in self.content)
-        )  # type: ignore[union-attr]
+            content if isinstance(content, str) else "\n".join(p.text for p in content)
+        )
         if self.tool_calls:
             message["tool_calls"] = [
                 {"id": call.id, "type": "function", "function": _parsed(call.function)}
@@ -72,7 +71,7 @@ class Function(Shape):
     @property
     def arguments_schema(self) -> Schema:
         """Models invent arguments if they may, so unlisted ones are out unless the schema says."""
-        schema = {"type": "object"} | (self.parameters or {"properties": {}})
+        schema: Schema = {"type": "object"} | (self.parameters or {"properties": {}})
         return {"additionalProperties": False} | schema if "properties" in schema else schema
 
 

@@ -33,12 +33,12 @@ class _Response:
 
     def __init__(self, body: ResponsesRequest, model: ServedModel, model_name: str) -> None:
         self._chat = Chat(body.as_chat(), model)
-        self.jobs = self._chat.jobs
+        self.jobs, self._vocabulary = self._chat.jobs, model.vocabulary
         self._output: list[Json] = []
         self._open: Json | None = None
         self._logprobs: list[Json] = []  # not yet attached to any text
         self._numbers = itertools.count()
-        self._response = body.model_dump(include=_ECHOED) | {
+        self._response: Json = body.model_dump(include=_ECHOED) | {
             "id": _new_id("resp"),
             "object": "response",
             "created_at": int(time.time()),
@@ -79,11 +79,17 @@ class _Response:
             yield from self._close_item(status)
 
     def last_events(self, usage: Usage) -> Iterator[bytes]:
+        thoughts = [
+            item["content"][0]["text"] for item in self._output if item["type"] == "reasoning"
+        ]
+        reasoning_tokens = sum(len(self._vocabulary.encode(text, False)) for text in thoughts)
         self._response["usage"] = {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens},
             "output_tokens": usage.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {
+                "reasoning_tokens": min(reasoning_tokens, usage.completion_tokens)
+            },
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
         yield self._event(self._response["status"], response=self._response)

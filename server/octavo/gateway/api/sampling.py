@@ -4,7 +4,7 @@ import json
 from typing import Annotated, Any, Literal
 
 import llguidance
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from octavo.constraints import grammar_source
 from octavo.errors import BadRequest
@@ -14,17 +14,14 @@ from octavo.gateway.generation import Job
 from octavo.gateway.served_model import ServedModel
 from octavo.messages import Constraint, Sampling
 from octavo.text.detokenizer import TextOptions
+from octavo.text.tools import Schema
 
-Schema = dict[str, Any]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 _Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 _Stops = Annotated[list[_Stop], Field(max_length=limits.STOP_STRINGS, fail_fast=True)]
 _TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
-_SchemaOrText = Annotated[
-    Schema, BeforeValidator(lambda v: json.loads(v) if isinstance(v, str) else v)
-]
 
 _MODEL_DEFAULTS = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
@@ -49,7 +46,7 @@ class ResponseFormat(Shape):
 
 
 class StructuredOutputs(Shape):
-    json_: _SchemaOrText | None = Field(None, alias="json")
+    json_: Schema | str | None = Field(None, alias="json")
     json_object: Literal[True] | None = None
     regex: str | None = None
     choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
@@ -129,13 +126,21 @@ class SamplingFields(CommonFields):
             return Constraint("regex", extra.regex)
         if extra.grammar is not None:
             return Constraint("grammar", extra.grammar)
-        return Constraint("json_schema", json.dumps(extra.json_))
+        return Constraint(
+            "json_schema", extra.json_ if isinstance(extra.json_, str) else json.dumps(extra.json_)
+        )
 
-    def checked(self, constraint: Constraint | None, param: str = "") -> Constraint | None:
+    def checked(
+        self, constraint: Constraint | None, param: str = "", is_free_text: bool = False
+    ) -> Constraint | None:
         if not constraint:
             return None
         param = param or ("structured_outputs" if self.structured_outputs else "response_format")
-        for name in "ignore_eos", "min_tokens":
+        for name in (
+            "ignore_eos",
+            "min_tokens",
+            *(() if is_free_text else ("stop", "stop_token_ids")),
+        ):
             if getattr(self, name):
                 raise BadRequest(
                     f"{name} cannot go with {param}, which decides the end.", param=name

@@ -36,7 +36,7 @@ async def tokenize(body: TokenizeText | TokenizeChat, service: TheService) -> Re
         text = (
             body.prompt if isinstance(body, TokenizeText) else body.prompt_text(model, body.tools)
         )
-        ids = model.vocabulary.encode(text, body.add_special_tokens)
+        ids = model.encode(text, body.add_special_tokens, "prompt")
         names = list(map(model.vocabulary.name_of, ids)) if body.return_token_strs else None
         return json_response(
             {"count": len(ids), "max_model_len": model.max_len, "tokens": ids, "token_strs": names}

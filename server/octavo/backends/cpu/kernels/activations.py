@@ -3,9 +3,8 @@
 import math
 
 from octavo.simd.compiler import inline
-from octavo.simd.vector import Vector, exp2
+from octavo.simd.vector import LOG2_E, Vector, exp2
 
-LOG2_E = math.log2(math.e)
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 

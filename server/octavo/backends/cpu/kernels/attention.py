@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.backends.cpu.kernels.activations import LOG2_E, soft_cap
+from octavo.backends.cpu.kernels.activations import soft_cap
 from octavo.backends.cpu.kernels.cache import (
     KEYS,
     VALUES,
@@ -36,7 +36,18 @@ from octavo.backends.cpu.kernels.operands import (
 from octavo.simd.compiler import inline, kernel
 from octavo.simd.memory import at
 from octavo.simd.tiles import STRIPS
-from octavo.simd.vector import LANES, exp2, hadamard, keep_lanes, largest, load, splat, store, total
+from octavo.simd.vector import (
+    LANES,
+    LOG2_E,
+    exp2,
+    hadamard,
+    keep_lanes,
+    largest,
+    load,
+    splat,
+    store,
+    total,
+)
 
 SPAN_BLOCKS = LANES // BLOCK_TOKENS
 BAND_ROWS = 12  # rows whose scores stay in the first-level cache beside the span's panels
@@ -50,7 +61,7 @@ def attend(decoder: Decoder, step: Step, scratch: Scratch, index: int, task: int
     groups, per_kv, step_rows = shape.head_groups, shape.queries_per_kv, len(step.positions)
     run, head = task // shape.kv_heads, task % shape.kv_heads
     first, rows = step.attention_runs[run, 0], step.attention_runs[run, 1] * per_kv
-    position = np.int64(step.positions[first])
+    position = int(step.positions[first])
     last_block = (position + step.attention_runs[run, 1] - 1) // BLOCK_TOKENS
     table, head_offset = step.table_starts[first], layer.cache_offset + head * layer.page_bytes
     number_format = product_format(layer)

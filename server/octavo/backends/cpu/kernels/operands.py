@@ -5,7 +5,7 @@ import numpy as np
 from octavo.backends.cpu.kernels.layout import INT8, INT16, Record
 from octavo.simd.compiler import inline, kernel
 from octavo.simd.memory import store_float, store_short
-from octavo.simd.minifloats import store_bfloat16
+from octavo.simd.minifloats import store_bfloat16_operand
 from octavo.simd.target import TARGET
 from octavo.simd.tiles import (
     Bfloat16Product,
@@ -59,7 +59,7 @@ def write_operand(number_format: int, target: int, x: Vector) -> None:
         store_int16(target, x * (ONE / scale))
         store_float(target + _INT16_SCALE, scale)
     elif NATIVE_BFLOAT16:
-        store_bfloat16(target, x)
+        store_bfloat16_operand(target, x)
     else:
         store(target, x)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.backends.cpu.kernels.activations import LOG2_E, gate, soft_cap
+from octavo.backends.cpu.kernels.activations import gate, soft_cap
 from octavo.backends.cpu.kernels.cache import KEYS, VALUES, is_scaled, product_format, write_head
 from octavo.backends.cpu.kernels.layout import (
     BLOCK_TOKENS,
@@ -30,6 +30,7 @@ from octavo.simd.compiler import inline, kernel
 from octavo.simd.memory import at
 from octavo.simd.tiles import STRIPS
 from octavo.simd.vector import (
+    LOG2_E,
     VECTOR_BYTES,
     hadamard,
     load,

@@ -5,8 +5,6 @@ The pass is a series of phases, each a number of tasks. A phase starts when the 
 
 from typing import Any
 
-import numpy as np
-
 from octavo.backends.cpu.kernels.attention import attend
 from octavo.backends.cpu.kernels.layout import (
     CHUNK_ROWS,
@@ -19,6 +17,7 @@ from octavo.backends.cpu.kernels.layout import (
     Scratch,
     Step,
 )
+from octavo.backends.cpu.kernels.operands import PANEL_BYTES
 from octavo.backends.cpu.kernels.projections import (
     copy_panel,
     finish_gate,
@@ -26,9 +25,8 @@ from octavo.backends.cpu.kernels.projections import (
     normalize,
     project,
 )
-from octavo.simd.compiler import entry, inline
-from octavo.backends.cpu.kernels.operands import PANEL_BYTES
 from octavo.backends.cpu.kernels.sharing import claim, queue_start, wait_for
+from octavo.simd.compiler import entry, inline
 from octavo.simd.memory import add_to, at
 from octavo.simd.tiles import WHOLE_TILES
 
@@ -80,13 +78,13 @@ def run_step(decoder: Decoder, step: Step, scratch: Scratch, thread: int) -> Non
                     finish_gate(decoder, step, scratch, number, unit, first, count)
                 else:
                     target = step.logits if role == HEAD else step.branch
-                    cap = shape.logit_cap if role == HEAD else np.float32(0)
+                    cap = shape.logit_cap if role == HEAD else 0.0
                     copy_panel(at(target, first, unit), target.strides[0], sums, count, cap)
             elif role == OUTPUT:
                 attend(decoder, step, scratch, layer, task)
             else:
                 for row in range(task * _NORM_ROWS, min(rows, (task + 1) * _NORM_ROWS)):
-                    source = np.int64(step.logit_rows[row]) if role == HEAD else row
+                    source = int(step.logit_rows[row]) if role == HEAD else row
                     normalize(decoder, step, number, operands, source, row, rows)
             task, emptied = claim(counters, threads, tasks, thread, emptied)
             done += 1

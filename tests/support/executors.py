@@ -1,0 +1,49 @@
+"""Driving executors and engines directly."""
+
+import collections
+
+import numpy as np
+
+from octavo.engine.interfaces import Batch, Run
+
+CPU_FORMATS = [(w, c) for w in ("bf16", "int8") for c in ("bf16", "fp8_e4m3", "fp8_e5m2", "int8")]
+# Relative error of a tiny random model's logits. Each format's rounding accounts for about half.
+_WEIGHT_ERROR = {"bf16": 0.0, "int8": 0.05}
+_CACHE_ERROR = {"bf16": 0.015, "int8": 0.02, "fp8_e4m3": 0.05, "fp8_e5m2": 0.11}
+
+
+def error_bound(weights, cache):
+    return np.hypot(_WEIGHT_ERROR[weights], _CACHE_ERROR[cache])
+
+
+def logits_of(executor, tokens, chunk=50, blocks=None, start=0):
+    blocks = blocks or list(range(-(-len(tokens) // executor.block_tokens)))
+    parts = []
+    for first in range(start, len(tokens), chunk):
+        part = tokens[first : first + chunk]
+        run = Run(part, first, blocks, range(len(part)))
+        parts.append(executor.forward(Batch.of([run], executor.block_tokens)).copy())
+    return np.concatenate(parts)
+
+
+def run_engine(engine, arrivals, aborts=()):
+    """`arrivals` and `aborts` are (step, request) and (step, id). Returns deltas and stats."""
+    deltas, stats, step = collections.defaultdict(list), [], 0
+    while engine.has_work() or step <= max(at for at, _ in arrivals):
+        for at, request in arrivals:
+            if at == step:
+                engine.add(request)
+        for at, request_id in aborts:
+            if at == step:
+                engine.abort(request_id)
+        report = engine.step()
+        stats.append(report.stats)
+        for delta in report.deltas:
+            deltas[delta.id].append(delta)
+        step += 1
+        assert step < 20_000
+    return deltas, stats
+
+
+def joined(deltas, field="token_ids"):
+    return [item for delta in deltas for item in getattr(delta, field)]

@@ -1,0 +1,162 @@
+"""Tiny random checkpoints, and logits from transformers and from an executor."""
+
+import functools
+from pydoc_data.topics import topics
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, pre_tokenizers, processors
+from tokenizers.models import BPE
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+PROSE = " ".join(topics["execmodel"].split())
+FLOAT32_OPENVINO = {
+    "backend": "openvino",
+    "kv_cache_dtype": "f32",
+    "openvino_properties": {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+    },
+}
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+BOS, EOS, VOCAB = 256, 257, 300
+TOKENS = np.random.default_rng(0).integers(0, 256, 150).tolist()
+
+_COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 512,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+}
+_GATED = {"intermediate_size": 200, "num_key_value_heads": 2}
+_SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+_LINEAR = {"rope_type": "linear", "rope_theta": 1e5, "factor": 4.0}
+_MIXED = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
+TINY = {
+    "llama": ("llama", _GATED | {"head_dim": 64, "tie_word_embeddings": True}),
+    "llama2": ("llama", {"intermediate_size": 128, "attention_bias": True, "mlp_bias": True}),
+    "llama3": (
+        "llama",
+        _GATED
+        | {
+            "head_dim": 128,
+            "rope_parameters": _SCALED
+            | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        },
+    ),
+    "linear": ("llama", _GATED | {"hidden_size": 100, "head_dim": 80, "rope_parameters": _LINEAR}),
+    "mistral": ("mistral", _GATED | {"head_dim": 64, "sliding_window": 40}),
+    "qwen2": ("qwen2", _GATED | {"rope_parameters": _SCALED | {"rope_type": "yarn"}}),
+    "qwen3": ("qwen3", _GATED | {"head_dim": 128, "num_key_value_heads": 1}),
+    "phi3": ("phi3", _GATED | {"hidden_size": 384, "sliding_window": 70}),
+    "phi3_partial": ("phi3", _GATED | {"hidden_size": 256, "partial_rotary_factor": 0.75}),
+    "granite": (
+        "granite",
+        _GATED
+        | {
+            "embedding_multiplier": 3.0,
+            "residual_multiplier": 0.4,
+            "attention_multiplier": 0.1,
+            "logits_scaling": 2.0,
+        },
+    ),
+    "gemma2": (
+        "gemma2",
+        _GATED
+        | _MIXED
+        | {
+            "attn_logit_softcapping": 1.5,
+            "final_logit_softcapping": 2.0,
+            "query_pre_attn_scalar": 200,
+        },
+    ),
+    "gemma3": (
+        "gemma3_text",
+        _GATED
+        | _MIXED
+        | {
+            "vocab_size": 256_000,
+            "hidden_size": 64,
+            "head_dim": 96,
+            "query_pre_attn_scalar": 96,
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+                "full_attention": _LINEAR,
+            },
+        },
+    ),
+    "gemma": ("gemma", _GATED | {"head_dim": 32}),
+    "opt": ("opt", {"ffn_dim": 256, "word_embed_proj_dim": 128}),
+    "gptj": ("gptj", {"rotary_dim": 16}),
+}
+CPU_FAMILIES = [name for name in TINY if name not in ("gemma", "opt", "gptj")]
+
+
+def byte_tokenizer():
+    """A token for each byte. Like Llama 3's, it adds BOS, and so does its template."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(BPE({letter: n for n, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", BOS)]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+def build(name, **changes):
+    """Every parameter matters, and is exact in bfloat16 and (nearly) in float16."""
+    model_type, fields = TINY[name]
+    config = transformers.AutoConfig.for_model(model_type, **_COMMON | fields | changes)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter += 0.2 * torch.randn_like(parameter)
+        else:
+            parameter.normal_(0, parameter.shape[1] ** -0.5)
+        parameter.copy_(parameter.bfloat16())
+    return model
+
+
+def save(model, folder, more_tokens=(), **options):
+    (build(model) if isinstance(model, str) else model).save_pretrained(folder, **options)
+    (tokenizer := byte_tokenizer()).add_tokens(list(more_tokens))
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@functools.lru_cache(2)
+def reference_model(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, attn_implementation="eager"
+    ).requires_grad_(False)
+
+
+def expected_logits(name, tokens):
+    return reference_model(name)(torch.tensor([tokens])).logits[0].numpy()
+
+
+def prose_tokens(name, count):
+    return transformers.AutoTokenizer.from_pretrained(name)(PROSE[: 8 * count]).input_ids[:count]
+
+
+def relative_error(got, expected):
+    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
+
+
+def kl(got, expected):
+    expected, got = (torch.tensor(np.array(x)).double().log_softmax(-1) for x in (expected, got))
+    return float((expected.exp() * (expected - got)).sum(-1).mean())

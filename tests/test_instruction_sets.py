@@ -1,0 +1,86 @@
+"""Each instruction set's kernels, in each format, against transformers."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numba.core.codegen import get_host_cpu_features
+
+from octavo.simd.target import INSTRUCTION_SETS
+from support import models
+from support.executors import CPU_FORMATS, error_bound
+
+SCRIPT = Path(__file__).parent / "support" / "other_cpu.py"
+# About twice the usual KL from float32, since the text is short.
+WEIGHT_KL = {"bf16": 0.0006, "int8": 0.008}
+CACHE_KL = {"bf16": 0, "int8": 0.0005, "fp8_e4m3": 0.006, "fp8_e5m2": 0.05}
+each_set = pytest.mark.parametrize("target", INSTRUCTION_SETS, ids=lambda target: target.name)
+
+
+def numba_settings(target):
+    features = ",".join(f"+{feature}" for feature in target.needs)
+    name = "x86-64" if target.x86 else "generic"
+    return os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+
+
+@pytest.fixture(scope="module")
+def results(tiny, backend_for, cache_dir, tmp_path_factory):
+    cases = [
+        (str(tiny("linear")), models.TOKENS),
+        (models.SMOL, models.prose_tokens(models.SMOL, 70)),
+    ]
+    for model, _ in cases:
+        for weights in "int8", "bf16":
+            backend_for(model, weights=weights).executor.shutdown()
+    present = set(get_host_cpu_features().split(","))
+    folders = {target: tmp_path_factory.mktemp("logits") for target in INSTRUCTION_SETS}
+
+    def run(target):
+        emulate = not present >= {f"+{feature}" for feature in target.needs}
+        job = {"name": target.name, "emulate": emulate, "models": cases}
+        job |= {"cache_dir": str(cache_dir), "out": str(folders[target])}
+        (job_file := folders[target] / "job.json").write_text(json.dumps(job))
+        environment = None if emulate else numba_settings(target)
+        subprocess.run([sys.executable, SCRIPT, job_file], env=environment, check=True)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(run, INSTRUCTION_SETS))
+    return folders, [models.expected_logits(*case) for case in cases]
+
+
+@pytest.mark.timeout(900)
+@each_set
+def test_logits_match_transformers_in_every_format(results, target):
+    folders, (tiny_logits, real_logits) = results
+    for weights, cache in CPU_FORMATS:
+        tiny, real = (np.load(folders[target] / f"{n}-{weights}-{cache}.npy") for n in range(2))
+        assert models.relative_error(tiny, tiny_logits) < error_bound(weights, cache), (
+            weights,
+            cache,
+        )
+        assert models.kl(real, real_logits) < WEIGHT_KL[weights] + CACHE_KL[cache], (weights, cache)
+
+
+@pytest.mark.parametrize("cache", ["fp8_e4m3", "int8"])
+def test_integer_formats_give_the_same_bits_on_every_x86_set(results, cache):
+    folders = [folder for target, folder in results[0].items() if target.x86]
+    first, *others = (np.load(folder / f"1-int8-{cache}.npy") for folder in folders)
+    assert all(np.array_equal(first, other) for other in others)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs LLVM's x86 code generator")
+@pytest.mark.parametrize("target", INSTRUCTION_SETS[:-1], ids=lambda target: target.name)
+def test_tiles_compile_to_the_real_instructions(target):
+    command = [sys.executable, SCRIPT]
+    done = subprocess.run(command, env=numba_settings(target), capture_output=True, text=True)
+    name, _, assembly = done.stdout.partition("\n")
+    assert name == target.name, done.stderr
+    assert ("vpdpbusd" in assembly) == ("vpdpwssd" in assembly) == target.vnni
+    assert ("vdpbf16ps" in assembly) == target.bfloat16
+    assert ("%zmm" in assembly) == (target.lanes == 16)

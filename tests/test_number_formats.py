@@ -1,0 +1,91 @@
+"""The narrow formats and the int8 product, against ml_dtypes and exact integer arithmetic."""
+
+import ml_dtypes
+import numba
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from octavo.backends.cpu.kernels import layout, operands
+from octavo.backends.cpu.packing import to_panels
+from octavo.backends.cpu.quantize import _HADAMARD, quantize_rows
+from octavo.simd import minifloats
+from octavo.simd.memory import at
+from octavo.simd.vector import exp2, load, store
+
+FORMATS = {
+    "e4m3": (minifloats.E4M3, minifloats.store_e4m3, ml_dtypes.float8_e4m3fn),
+    "e5m2": (minifloats.E5M2, minifloats.store_e5m2, ml_dtypes.float8_e5m2),
+    "bf16": (minifloats.BFLOAT16, minifloats.store_bfloat16, ml_dtypes.bfloat16),
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_rounding_is_to_nearest_and_saturates(name):
+    form, store_codes, dtype = FORMATS[name]
+
+    @numba.njit
+    def encode(values, codes):
+        for row in range(len(values)):
+            store_codes(at(codes, row), load(at(values, row)))
+
+    halves = np.arange(2**16, dtype=np.uint32) << 16  # every bfloat16, and so every FP8 tie
+    values = np.concatenate([halves, halves + 0x8000, halves + 1]).view(np.float32).reshape(-1, 64)
+    codes = np.zeros(values.shape, f"u{form.bits // 8}")
+    encode(values, codes)
+    got, size = codes.view(dtype).astype(np.float32), np.abs(values)
+    assert np.isfinite(got).all()
+    normal, small = size >= form.smallest, size < form.smallest
+    expected = values[normal].clip(-form.largest, form.largest).astype(dtype).astype(np.float32)
+    assert np.array_equal(got[normal], expected)
+    assert np.abs(got[small] - values[small]).max() <= form.smallest / 2
+
+
+def test_widening_e4m3_is_exact():
+    values = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    stored = (np.abs(values) >= minifloats.E4M3.smallest) | (np.arange(256) == 0)
+
+    @numba.njit
+    def widen(codes, wide):
+        for line in range(4):
+            minifloats.widen_e4m3(at(wide, line), at(codes, 64 * line))
+
+    widen(np.arange(256, dtype=np.uint8), wide := np.zeros((4, 2, 32), np.int16))
+    got = wide.transpose(0, 2, 1).ravel() * minifloats.E4M3_STEP
+    assert np.array_equal(got[stored], values[stored])
+
+
+def test_exp2():
+    @numba.njit
+    def apply(values):
+        for row in range(len(values)):
+            store(at(values, row), exp2(load(at(values, row))))
+
+    inputs = np.linspace(-60, 120, 6400, dtype=np.float32).reshape(-1, 64)
+    apply(outputs := inputs.copy())
+    np.testing.assert_allclose(outputs, np.exp2(inputs.astype(float)), rtol=4e-6)
+    apply(masked := np.full((1, 64), -np.inf, np.float32))
+    assert not masked.any()
+
+
+@numba.njit
+def multiply_one_row(matrices, row, operand, panel, sums):
+    operands.write_input(matrices[0], at(operand, 0), 0, 0, 1, load(at(row, 0)))
+    place = at(panel, 0), panel.nbytes // 4
+    operands.multiply(layout.INT8, at(sums, 0), at(operand, 0), 1, place, place, 0)
+
+
+@given(arrays(np.float32, 64, elements=st.sampled_from([0, 1, -1]) | st.floats(-1, 1, width=32)))
+def test_sixteen_bit_sums_never_overflow(rotated):
+    """The worst case: after rotation, weights that point along the input or straight against it."""
+    row = rotated @ _HADAMARD
+    directions = np.stack([rotated, -rotated, np.sign(rotated), np.ones(64, np.float32)] * 16)
+    codes, _ = quantize_rows(directions @ _HADAMARD)
+    gains, matrices = np.ones(64, np.float32), np.zeros(1, layout.MATRIX)
+    matrices["input_gains"] = gains.ctypes.data
+    operand, sums = np.zeros(72, np.uint8), np.zeros(64, np.float32)
+    multiply_one_row(matrices, row, operand, np.ascontiguousarray(to_panels(codes)), sums)
+    exact = (codes.astype(np.int64) - 128) @ operand[:64].view(np.int8)
+    assert np.array_equal(sums, exact.astype(np.float32) * operand[64:68].view(np.float32))

@@ -1,0 +1,128 @@
+"""The `openvino` back end: conversion, the graph changes and its settings."""
+
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import openvino as ov
+import pytest
+import torch
+
+from octavo.backends.openvino import graph
+from octavo.errors import OctavoError
+from octavo.messages import Request, Sampling
+from support import models
+from support.executors import joined, logits_of, run_engine
+from support.models import FLOAT32_OPENVINO, TOKENS
+
+TINY = "opt", "gptj", "llama", "mistral", "qwen2", "qwen3", "gemma", "phi3"
+
+
+@pytest.fixture
+def exported(tiny, backend_for):
+    backend_for(tiny(), **FLOAT32_OPENVINO)
+    return backend_for(tiny(), load=False, **FLOAT32_OPENVINO)._find_ir()
+
+
+@pytest.mark.parametrize("name", [*TINY, models.GPT2, models.SMOL])
+def test_logits_and_greedy_text_match_transformers(name, tiny, backend_for):
+    model, tokens = (tiny(name), TOKENS) if name in TINY else (name, models.prose_tokens(name, 70))
+    got = logits_of(backend_for(model, **FLOAT32_OPENVINO).executor, tokens)
+    assert models.relative_error(got, models.expected_logits(model, tokens)) < 1e-4
+
+    engine = backend_for(model, load=False, **FLOAT32_OPENVINO).start()
+    deltas, _ = run_engine(engine, [(0, Request(0, tokens, Sampling(12, temperature=0)))])
+    expected = models.reference_model(model).generate(
+        torch.tensor([tokens]),
+        max_new_tokens=12,
+        do_sample=False,
+        eos_token_id=None,
+        pad_token_id=0,
+    )
+    assert joined(deltas[0]) == expected[0, len(tokens) :].tolist()
+
+
+@pytest.mark.parametrize(("weights", "low", "high"), [("int8", 1e-3, 0.05), ("int4", 0.05, 0.5)])
+def test_weights_are_compressed_when_asked(weights, low, high, tiny, backend_for):
+    loaded = backend_for(tiny(), weights=weights, **FLOAT32_OPENVINO)
+    error = models.relative_error(
+        logits_of(loaded.executor, TOKENS), models.expected_logits(tiny(), TOKENS)
+    )
+    assert low < error < high
+    assert loaded.weight_bytes < backend_for(tiny(), **FLOAT32_OPENVINO).weight_bytes / 3
+
+
+def test_large_models_are_not_compressed_unasked(tmp_path, backend_for, monkeypatch):
+    monkeypatch.setattr("optimum.exporters.openvino.__main__._MAX_UNCOMPRESSED_SIZE", 1)
+    got = logits_of(
+        backend_for(models.save("llama", tmp_path), **FLOAT32_OPENVINO).executor, TOKENS
+    )
+    assert models.relative_error(got, models.expected_logits(tmp_path, TOKENS)) < 1e-4
+
+
+def test_a_u8_cache_is_smaller_and_close(tiny, backend_for):
+    small, exact = (
+        backend_for(tiny(), **FLOAT32_OPENVINO | {"kv_cache_dtype": c}) for c in ("u8", "f32")
+    )
+    assert small.token_bytes < exact.token_bytes / 3
+    assert (
+        0 < models.relative_error(*(logits_of(x.executor, TOKENS) for x in (small, exact))) < 0.03
+    )
+
+
+def test_a_folder_of_ir_is_served_as_it_is(exported, tiny, tmp_path, backend_for):
+    shutil.copytree(
+        tiny(), tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    for file in exported, exported.with_suffix(".bin"):
+        shutil.copy(file, tmp_path)
+    got = logits_of(
+        backend_for(tmp_path, **FLOAT32_OPENVINO | {"backend": "auto"}).executor, TOKENS
+    )
+    np.testing.assert_allclose(got, models.expected_logits(tiny(), TOKENS), atol=1e-3)
+    with pytest.raises(OctavoError, match="served as it is"):
+        backend_for(tmp_path, weights="int8")
+
+
+def test_attention_that_is_not_converted_is_refused(exported, monkeypatch):
+    monkeypatch.setattr(graph, "paged_attention_transformation", lambda model: None)
+    with pytest.raises(OctavoError, match="this llama model: only 0 of its 2 layers"):
+        graph.make_paged(ov.Core().read_model(exported), "llama", 2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"kv_cache_dtype": "fp8"}, "Choose from: auto, u8, f16, bf16, f32"),
+        ({"openvino_device": "TPU"}, "TPU is not here. Present: CPU"),
+        ({"openvino_properties": {"SPEED": 11}}, "cannot set SPEED on CPU. Use one of"),
+        ({"openvino_properties": {"KV_CACHE_PRECISION": "u8"}}, "Use --kv-cache-dtype"),
+        ({"openvino_properties": {"PERFORMANCE_HINT": "WARP"}}, "refuses PERFORMANCE_HINT=WARP"),
+        (
+            {"backend": "cpu", "openvino_device": "GPU"},
+            "--openvino-device needs --backend openvino",
+        ),
+    ],
+)
+def test_wrong_settings_are_named(settings, message, tiny, backend_for):
+    with pytest.raises(OctavoError, match=message):
+        backend_for(tiny(), load=False, **{"backend": "openvino"} | settings)
+
+
+def test_without_the_extra_the_error_has_the_install_command(tiny, cache_dir):
+    script = "import sys; sys.modules['openvino'] = None; from octavo.cli import main; main()"
+    command = [sys.executable, "-c", script, "check", tiny("opt"), f"--cache-dir={cache_dir}"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert 'pip install ".[openvino]"' in done.stderr
+
+
+def test_usage_reporting_is_stubbed_out():
+    script = (
+        "import octavo.backends.openvino.export, nncf.telemetry;"
+        "import openvino.tools.ovc.telemetry_utils as u;"
+        "print(u.tm.__name__, type(nncf.telemetry.telemetry).__name__)"
+    )
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+    assert printed.split()[-2:] == ["openvino.tools.ovc.telemetry_stub", "NNCFTelemetryStub"]
