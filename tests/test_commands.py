@@ -131,7 +131,7 @@ def test_truncated_and_stale_entries_are_rebuilt(tmp_path, backend_for, cache_di
     folder = models.save("llama", tmp_path / "changing")
 
     def logits():
-        return logits_of(backend_for(folder).executor, models.TOKENS)
+        return logits_of(backend_for(folder, weights="int8").executor, models.TOKENS)
 
     before = logits()
     (packed,) = cache_dir.glob("models/changing-cpu-*/weights.bin")
@@ -139,7 +139,7 @@ def test_truncated_and_stale_entries_are_rebuilt(tmp_path, backend_for, cache_di
     assert np.array_equal(logits(), before)
     (model := models.build("llama")).model.norm.weight.mul_(2)
     models.save(model, folder)
-    assert models.relative_error(logits(), 2 * before) < 0.05
+    assert models.relative_error(logits(), 2 * before) < 1e-3
 
 
 def test_a_damaged_checkpoint_is_named(octavo, tiny, tmp_path):

@@ -71,7 +71,7 @@ def test_key_outliers_ruin_an_unguarded_cache_but_not_the_default(tmp_path, back
     model = models.build(
         "qwen2", num_hidden_layers=4, hidden_size=256, rope_parameters={"rope_theta": 1e6}
     )
-    model.model.layers[1].self_attn.k_proj.bias[[31, 63, 95, 127]] = 96
+    model.model.layers[1].self_attn.k_proj.bias[[31, 63, 95, 127]] = 400
     models.save(model, tmp_path)
     expected = expected_logits(tmp_path, TOKENS)
 

@@ -15,7 +15,7 @@ from support import models
 from support.servers import events_of, flags_of, is_gone, wait_for
 
 SLOW = {"step_s": 0.02}
-LONG = {"max_tokens": 500, "ignore_eos": True}
+LONG = {"max_tokens": 490, "ignore_eos": True}
 STEADY = "--speculation=none"
 
 
@@ -177,7 +177,7 @@ def test_overload_gets_a_429_and_a_closed_stream_frees_its_place(serve):
         assert server.metric("octavo_rejections_total", reason="overloaded") == 1
     server.wait_running(0)
     assert server.complete(prompt=["a", "b", "c"], max_tokens=1).status_code == 200
-    assert server.metric("vllm:generation_tokens_total") < 500
+    assert server.metric("vllm:generation_tokens_total") < 490
 
 
 def test_a_client_that_does_not_read_delays_no_one_and_loses_nothing(serve):
@@ -190,7 +190,7 @@ def test_a_client_that_does_not_read_delays_no_one_and_loses_nothing(serve):
         stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
         *lines, done = [line[6:] for line in stalled.makefile("rb") if line.startswith(b"data: ")]
     assert (
-        sum(len(json.loads(line)["choices"][0]["logprobs"]["tokens"]) for line in lines) == 16 * 500
+        sum(len(json.loads(line)["choices"][0]["logprobs"]["tokens"]) for line in lines) == 16 * 490
     )
     assert done.strip() == b"[DONE]"
 
@@ -211,6 +211,16 @@ def test_preemption_over_http(serve, each_backend):
     assert together == [
         server.complete(prompt=p, **body).json()["choices"][0]["text"] for p in prompts
     ]
+
+
+def test_the_role_is_not_sent_before_the_first_token(serve):
+    """Benchmarks would take it for the first token."""
+    server, messages = serve(faults={"step_s": 0.5}), [{"role": "user", "content": "a"}]
+    stream = server.openai.chat.completions.create(
+        model=server.name, messages=messages, stream=True
+    )
+    assert next(stream).choices[0].delta.role == "assistant"
+    assert server.metric("vllm:generation_tokens_total") > 0
 
 
 def test_unseeded_replies_differ_across_restarts(serve):

@@ -35,6 +35,7 @@ def test_logits_and_greedy_text_match_transformers(name, tiny, backend_for):
     deltas, _ = run_engine(engine, [(0, Request(0, tokens, Sampling(12, temperature=0)))])
     expected = models.reference_model(model).generate(
         torch.tensor([tokens]),
+        attention_mask=torch.ones(1, len(tokens)),
         max_new_tokens=12,
         do_sample=False,
         eos_token_id=None,
@@ -120,9 +121,9 @@ def test_without_the_extra_the_error_has_the_install_command(tiny, cache_dir):
 
 def test_usage_reporting_is_stubbed_out():
     script = (
-        "import octavo.backends.openvino.export, nncf.telemetry;"
+        "import octavo.backends.openvino.export, nncf.telemetry.wrapper as w;"
         "import openvino.tools.ovc.telemetry_utils as u;"
-        "print(u.tm.__name__, type(nncf.telemetry.telemetry).__name__)"
+        "print(u.tm.__name__, isinstance(w.telemetry, w.NNCFTelemetryStub))"
     )
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
-    assert printed.split()[-2:] == ["openvino.tools.ovc.telemetry_stub", "NNCFTelemetryStub"]
+    assert printed.split()[-2:] == ["openvino.tools.ovc.telemetry_stub", "True"]

@@ -31,13 +31,14 @@ def _from_validation(problems: Any, body: object) -> BadRequest:
 
     def path(problem: Any) -> list[str]:
         # Locations also hold the names of union members, which mean nothing to a client.
-        parts, value = [], body
-        for part in problem["loc"][1:]:
+        parts, value, location = [], body, problem["loc"][1:]
+        missing = location[-1:] if problem["type"] == "missing" else ()
+        for part in location[: len(location) - len(missing)]:
             is_item = isinstance(value, list) and isinstance(part, int)
             if is_item or (isinstance(value, dict) and part in value):
                 parts.append(str(part)[:100])
                 value = value[part]  # type: ignore[index]
-        return [*parts, problem["loc"][-1]] if problem["type"] == "missing" else parts
+        return [*parts, *missing]
 
     problem = max(problems[:64], key=lambda problem: len(path(problem)))
     param, reason = ".".join(path(problem)), problem["msg"].removeprefix("Value error, ")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from octavo.constraints import JSON_LAYOUT
 from octavo.messages import Constraint
 from octavo.text.template import ChatTemplate, Message
 
@@ -69,9 +70,8 @@ def call_head(name: str, arguments_key: str = "arguments") -> str:
 
 
 def _embedded(schema: Schema) -> str:
-    """A schema as part of a Lark grammar, where it keeps its own `$defs`. It yields one line."""
-    layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    return "%json " + json.dumps(schema | {"x-guidance": layout})
+    """A schema as part of a Lark grammar, where it keeps its own `$defs`."""
+    return "%json " + json.dumps(schema | {"x-guidance": JSON_LAYOUT})
 
 
 def _call_rules(schemas: Mapping[str, Schema], arguments_key: str) -> list[str]:

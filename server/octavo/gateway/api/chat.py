@@ -1,7 +1,7 @@
 """/v1/chat/completions"""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from fastapi import Response
@@ -12,7 +12,7 @@ from octavo.gateway.api.conversation import ConversationFields, ToolName
 from octavo.gateway.api.routing import Shape, TheService, make_router
 from octavo.gateway.api.sampling import SamplingFields, TopLogprobs
 from octavo.gateway.exchange import Exchange, Json
-from octavo.gateway.generation import Piece, ScoredToken
+from octavo.gateway.generation import Piece, ScoredToken, Usage
 from octavo.gateway.served_model import ServedModel
 from octavo.messages import Constraint
 from octavo.text import reply, tools
@@ -147,12 +147,23 @@ class _ChatCompletion(ChoicesDialect):
         self._chat, self._wants_logprobs = Chat(body, model), body.logprobs
         self.jobs = self._chat.jobs
 
+    def events(self, piece: Piece, usage: Usage) -> Iterator[bytes]:
+        # The role waits for the first token, since benchmarks time the first chunk. It has a chunk
+        # of its own, since the SDK's accumulator counts a first chunk's logprobs twice.
+        if self.begins(piece):
+            opening = {
+                "delta": {"role": "assistant", "content": ""},
+                "logprobs": None,
+                "finish_reason": None,
+            }
+            yield self.chunk({"index": piece.index} | opening, usage)
+        yield from super().events(piece, usage)
+
     def choice(self, piece: Piece, is_whole: bool) -> Json | None:
         parts, reason = self._chat.parse(piece)
-        message: Json = {}
-        # The role comes with the first token: benchmarks time the first chunk, whatever it holds.
-        if self.begins(piece):
-            message = {"role": "assistant", "content": None if parts.calls else ""}
+        message: Json = (
+            {"role": "assistant", "content": None if parts.calls else ""} if is_whole else {}
+        )
         if parts.content:
             message["content"] = parts.content
         if parts.reasoning:

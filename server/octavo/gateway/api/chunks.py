@@ -54,7 +54,7 @@ class ChoicesDialect(ABC):
 
     def events(self, piece: Piece, usage: Usage) -> Iterator[bytes]:
         if choice := self.choice(piece, is_whole=False):
-            yield self._chunk([choice], usage if self._options.continuous_usage_stats else None)
+            yield self.chunk(choice, usage)
 
     def last_events(self, usage: Usage) -> Iterator[bytes]:
         if self._options.include_usage:
@@ -63,6 +63,9 @@ class ChoicesDialect(ABC):
 
     def error_events(self, error: ApiError, usage: Usage) -> Iterator[bytes]:
         yield event(error_body(error))  # and no [DONE], which would pass for success
+
+    def chunk(self, choice: Json, usage: Usage) -> bytes:
+        return self._chunk([choice], usage if self._options.continuous_usage_stats else None)
 
     def _chunk(self, choices: list[Json], usage: Usage | None) -> bytes:
         chunk = {**self._head, "object": self.chunk_object, "choices": choices}

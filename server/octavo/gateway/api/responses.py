@@ -85,7 +85,7 @@ class _Response:
         reasoning_tokens = sum(len(self._vocabulary.encode(text, False)) for text in thoughts)
         self._response["usage"] = {
             "input_tokens": usage.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": usage.completion_tokens,
             "output_tokens_details": {
                 "reasoning_tokens": min(reasoning_tokens, usage.completion_tokens)
