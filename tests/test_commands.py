@@ -142,6 +142,16 @@ def test_truncated_and_stale_entries_are_rebuilt(tmp_path, backend_for, cache_di
     assert models.relative_error(logits(), 2 * before) < 1e-3
 
 
+def test_truncated_machine_code_is_compiled_again(octavo, tiny, cache_dir):
+    assert octavo("prepare", tiny()).returncode == 0
+    (index,) = cache_dir.glob("kernels/*/*/*copy_finite*.nbi")
+    (code,) = cache_dir.glob("kernels/*/*/*.rank-*.nbc")
+    for file in index, code:
+        os.truncate(file, 40)
+    assert octavo("prepare", tiny()).returncode == 0
+    assert min(index.stat().st_size, code.stat().st_size) > 40
+
+
 def test_a_damaged_checkpoint_is_named(octavo, tiny, tmp_path):
     os.truncate(shutil.copytree(tiny(), tmp_path / "cut") / "model.safetensors", 5000)
     assert_one_line(octavo("prepare", tmp_path / "cut"), "model.safetensors is damaged")

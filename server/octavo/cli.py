@@ -35,6 +35,8 @@ def main() -> None:
     """An OpenAI-compatible LLM server for machines without NVIDIA GPUs."""
     for name, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
+    # By an exception, so that a conversion under way is ended and cleared away.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
 def _command(run: Callable[..., None]) -> click.Command:
@@ -74,8 +76,8 @@ def _command(run: Callable[..., None]) -> click.Command:
 @_command
 def serve(settings: Settings) -> None:
     """Serve MODEL, a Hugging Face id or a folder."""
-    # A signal may come before the server has its own handlers.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    for number in signal.SIGTERM, signal.SIGINT:  # until the server has its own handlers
+        signal.signal(number, lambda *_: sys.exit(0))
     from octavo.gateway import server
 
     server.serve(settings)
@@ -85,10 +87,10 @@ def serve(settings: Settings) -> None:
 def check(settings: Settings) -> None:
     """Say which back end, formats, threads and memory would be used, and why."""
     from octavo.backends.choice import choose_backend
-    from octavo.text.template import ChatTemplate
+    from octavo.text.template import read_template_file
 
     if path := settings.chat_template:
-        ChatTemplate(read_user_text(path), {}, str(path))
+        read_template_file(path)
     for subject, reason in {
         "Model": settings.model,
         **choose_backend(settings).plan.reasons,

@@ -10,16 +10,16 @@ from octavo.text.vocabulary import MOST_CHARACTERS_PER_TOKEN, Vocabulary
 
 
 class ServedModel:
-    def __init__(self, ready: Ready, template_override: tuple[str, Path] | None) -> None:
+    def __init__(self, ready: Ready, template_override: str | None) -> None:
         self.ready, self.max_len = ready, ready.capacity.max_model_len
         self.description = read_description(Path(ready.description_dir))
         self.vocabulary = Vocabulary(Path(ready.description_dir) / TOKENIZER_FILE)
-        sources, origin = self.description.chat_templates, "The model's chat template"
-        if template_override:
-            sources, origin = {"default": template_override[0]}, str(template_override[1])
+        sources = (
+            {"default": template_override} if template_override else self.description.chat_templates
+        )
         special_tokens = self.description.special_tokens
         self.templates = {
-            name: ChatTemplate(source, special_tokens, origin)
+            name: ChatTemplate(source, special_tokens, "The model's chat template")
             for name, source in sources.items()
             if name in ("default", "tool_use")
         }
@@ -61,9 +61,10 @@ class ServedModel:
         return asked
 
     def _too_long(self, reason: str, param: str) -> BadRequest:
-        # LiteLLM recognises the wording, and LangChain the code.
+        # LiteLLM looks in the message for this wording, and LangChain for the code.
         return BadRequest(
-            f"This model's maximum context length is {self.max_len} tokens, but {reason}.",
+            f"This model's maximum context length is {self.max_len} tokens, but {reason}. "
+            "(context_length_exceeded)",
             param=param,
             code="context_length_exceeded",
         )

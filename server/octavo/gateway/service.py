@@ -13,7 +13,8 @@ from octavo.gateway.metrics import Metrics
 from octavo.gateway.served_model import ServedModel
 from octavo.gateway.supervisor import Supervisor
 from octavo.messages import Ready
-from octavo.settings import Settings, read_user_text
+from octavo.settings import Settings
+from octavo.text.template import read_template_file
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ class Service:
         self.draining = False
         self.hurry = asyncio.Event()  # set by a second signal
         path = settings.chat_template
-        self._template_override = (read_user_text(path), path) if path else None
+        self._template_override = read_template_file(path) if path else None
         self._model: ServedModel | None = None
         self._text_threads = ThreadPoolExecutor(2, "text")
 
@@ -64,7 +65,7 @@ class Service:
         )
         for wait in waits:
             wait.cancel()
-        self.supervisor.fail_all(Unavailable("The server is shutting down.", code="draining"))
+        self.supervisor.close(Unavailable("The server is shutting down.", code="draining"))
 
     def _load(self, ready: Ready) -> None:
         self._model = ServedModel(ready, self._template_override)

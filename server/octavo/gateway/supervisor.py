@@ -59,7 +59,7 @@ class Supervisor:
         return self._worker is not None
 
     def submit(self, prompt: list[int], sampling: Sampling, salt: str, listener: Listener) -> int:
-        if not self._worker:
+        if not self._worker or self._stopping:
             raise Unavailable("The model is not ready.", code="not_ready")
         self._silent_since = self._silent_since or time.monotonic()
         request_id = next(self._ids)
@@ -71,7 +71,12 @@ class Supervisor:
         if self._listeners.pop(request_id, None) and self._worker:
             self._worker.send(Abort(request_id))
 
-    def fail_all(self, error: ApiError) -> None:
+    def close(self, error: ApiError) -> None:
+        """End every request, and take no more."""
+        self._stopping = True
+        self._fail_all(error)
+
+    def _fail_all(self, error: ApiError) -> None:
         for request_id in list(self._listeners):
             if listener := self._listeners.get(request_id):  # one may have aborted another
                 self.abort(request_id)
@@ -127,7 +132,7 @@ class Supervisor:
         finally:
             watchdog.cancel()
             self._worker = self._silent_since = None
-            self.fail_all(Unavailable("The model's worker failed.", code="worker_failed"))
+            self._fail_all(Unavailable("The model's worker failed.", code="worker_failed"))
             self._on_stats(Stats())
 
     def _dispatch(self, report: Report) -> None:

@@ -1,11 +1,14 @@
 """Decorators that compile kernels, and the disk cache of their machine code."""
 
+import contextlib
 import hashlib
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.caching import FunctionCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -29,6 +32,22 @@ def entry(function: Function) -> Function:
     return cast(Function, numba.njit(nogil=True, **_OPTIONS)(function))
 
 
+class _ForgivingCache(FunctionCache):  # type: ignore[misc]
+    """A damaged file or a full disk costs a compilation, and nothing more."""
+
+    def load_overload(self, signature: object, context: object) -> object:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # unpickling raises all kinds
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: object, compiled: object) -> None:
+        with contextlib.suppress(OSError):
+            super().save_overload(signature, compiled)
+
+
 def cache_machine_code(cache_dir: Path, *entries: Any) -> None:
     """Keep what `entries` compile to. Call it before they first run.
 
@@ -39,6 +58,10 @@ def cache_machine_code(cache_dir: Path, *entries: Any) -> None:
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         if path.parent.name in ("simd", "kernels") or path.stem.endswith("_kernels"):
             digest.update(path.read_bytes())
-    numba.config.CACHE_DIR = str(cache_dir / "kernels" / digest.hexdigest()[:16])
-    for function in entries:
-        function.enable_caching()
+    folder = cache_dir / "kernels" / digest.hexdigest()[:16]
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if os.access(folder, os.W_OK):  # or numba would use a folder whose name covers nothing
+        numba.config.CACHE_DIR = str(folder)
+        for function in entries:
+            function._cache = _ForgivingCache(function.py_func)

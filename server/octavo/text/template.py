@@ -2,6 +2,7 @@
 
 import json
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -10,6 +11,7 @@ import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from octavo.errors import BadRequest, OctavoError
+from octavo.settings import read_user_text
 
 Message = dict[str, Any]
 
@@ -41,6 +43,11 @@ def _environment() -> jinja2.Environment:
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment
+
+
+def read_template_file(path: Path) -> str:
+    """Checked now, so that a mistake does not wait for the model to load."""
+    return ChatTemplate(read_user_text(path), {}, str(path)).source
 
 
 class ChatTemplate:

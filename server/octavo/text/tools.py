@@ -56,8 +56,8 @@ def describe_tools(messages: list[Message], tools: list[dict[str, Any]]) -> list
     if tools:
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         instructions = (
-            f"You can use these tools:\n{listing}\n\nTo use one, reply with:\n{HERMES.opener}\n"
-            f'{{"name": "the tool\'s name", "arguments": {{...}}}}\n{HERMES.closer}'
+            f"You can use these tools:\n{listing}\n\nTo use one, write a JSON object of its "
+            f'"name" and "arguments" between {HERMES.opener} and {HERMES.closer}.'
         )
         # Not in a system message of their own, which some templates refuse.
         parts = [instructions, plain[0]["content"]]
