@@ -121,11 +121,9 @@ def main() -> None:
     with running(octavo_command(str(model), f"{flag} --speculation none")) as (port, _):
         shares = []
         for _ in range(7):
-            reply = asyncio.run(complete(port, str(model), "Once upon a time", 9))
-            rate, limits = (
-                8 * STEP_BYTES / (reply.total_s - reply.first_token_s),
-                read_rates(memory),
-            )
+            # By difference: most of these tokens have no text, so a stream does not show the first.
+            one, more = (asyncio.run(complete(port, str(model), "Once", n)) for n in (1, 13))
+            rate, limits = 12 * STEP_BYTES / (more.total_s - one.total_s), read_rates(memory)
             shares.append(rate / max(limits.values()))
             listed = ", ".join(f"{limit / 1e9:.1f} with {n}" for n, limit in limits.items())
             print(f"Decoding reads {rate / 1e9:.1f} GB/s; plain reads, by streams a core: {listed}")
