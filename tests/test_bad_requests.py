@@ -116,10 +116,12 @@ def test_the_field_is_named(server, path, fields, param):
         (b"[" * 100 + b"]" * 100, 400, "nested"),
         (b"[" * 100_000, 400, "nested"),
         (b"[" + b"1," * limits.JSON_VALUES + b"1]", 413, "values"),
+        (json.dumps(dict.fromkeys(range(limits.OBJECT_KEYS + 1))).encode(), 413, "in one object"),
+        (json.dumps([{"a": 1}] * (limits.JSON_KEYS + 1)).encode(), 413, "keys"),
         (b" " * (limits.BODY_BYTES + 1), 413, "MiB"),
         ([b" " * limits.BODY_BYTES, b" "], 413, "MiB"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_bad_bodies(server, body, status, cause):
     reply = server.http.post(

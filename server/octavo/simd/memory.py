@@ -98,6 +98,11 @@ def spin(b: Builder) -> None:
         call(b, "llvm.x86.sse2.pause", ir.VoidType())
 
 
+@primitive(types.void)
+def offer_core(b: Builder) -> None:
+    call(b, "sched_yield", I32)
+
+
 @primitive(types.void, types.int32)
 def sleep(b: Builder, microseconds: Value) -> None:
     call(b, "usleep", I32, microseconds)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from fastapi import Response
+from pydantic import Field
 
 from octavo.errors import BadRequest
 from octavo.gateway.api.chunks import ChoicesDialect
@@ -36,7 +37,7 @@ class ChatRequest(SamplingFields, ConversationFields):
     tool_choice: Literal["auto", "required", "none"] | NamedToolChoice = "auto"
     parallel_tool_calls: bool = True
     store: Literal[False] = False
-    modalities: list[Literal["text"]] = []
+    modalities: list[Literal["text"]] = Field([], fail_fast=True)
     prediction: dict[str, Any] | None = None
     """Never changes the output."""
 

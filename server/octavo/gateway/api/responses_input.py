@@ -102,7 +102,9 @@ class ResponsesRequest(CommonFields):
     text: TextConfig = TextConfig()
     reasoning: ReasoningConfig = ReasoningConfig()
     top_logprobs: TopLogprobs | None = None
-    include: list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = []
+    include: list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = Field(
+        [], fail_fast=True
+    )
     truncation: Literal["disabled"] = "disabled"
     ignore_eos: bool = False
     chat_template_kwargs: dict[str, Any] = {}

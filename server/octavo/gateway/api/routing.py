@@ -46,11 +46,17 @@ def _parse(body: bytes) -> Any:
         raise too_deep from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise BadRequest(f"The body is not valid JSON: {error}.") from None
-    level = [value]
+    level, keys = [value], 0
     for _ in range(limits.JSON_DEPTH + 1):
         containers = [item for item in level if isinstance(item, dict | list)]
         if not containers:
             return value
+        sizes = [len(item) for item in containers if isinstance(item, dict)]
+        keys += sum(sizes)
+        if keys > limits.JSON_KEYS or max(sizes, default=0) > limits.OBJECT_KEYS:
+            raise TooLarge(
+                f"The body has over {limits.JSON_KEYS} keys, or {limits.OBJECT_KEYS} in one object."
+            )
         level = [
             x for item in containers for x in (item.values() if isinstance(item, dict) else item)
         ]

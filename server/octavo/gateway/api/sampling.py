@@ -92,9 +92,7 @@ class SamplingFields(CommonFields):
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
-    logit_bias: dict[_TokenKey, Annotated[float, Field(ge=-100, le=100)]] = Field(
-        {}, max_length=limits.BIASED_TOKENS
-    )
+    logit_bias: dict[_TokenKey, Annotated[float, Field(ge=-100, le=100)]] = {}
     stop: _Stop | _Stops = []
     stop_token_ids: list[Count] = Field([], max_length=limits.STOP_TOKENS, fail_fast=True)
     include_stop_str_in_output: bool = False

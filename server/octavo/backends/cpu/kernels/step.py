@@ -27,7 +27,7 @@ from octavo.backends.cpu.kernels.projections import (
 )
 from octavo.backends.cpu.kernels.sharing import claim, queue_start, wait_for
 from octavo.simd.compiler import entry, inline
-from octavo.simd.memory import add_to, at
+from octavo.simd.memory import add_to, at, offer_core
 from octavo.simd.tiles import WHOLE_TILES
 
 HEAD = MATRICES_PER_LAYER  # the role of the last matrix
@@ -62,6 +62,7 @@ def run_step(decoder: Decoder, step: Step, scratch: Scratch, thread: int) -> Non
         else:  # the gate has already made the down matrix's input
             tasks = 0 if role == DOWN else _ceil_divide(rows, _NORM_ROWS)
 
+        offer_core()  # if another program is due a turn, better now than with a task in hand
         counters = at(step.progress, phase, 0)
         task, emptied = claim(counters, threads, tasks, thread, 0)
         done = 0
