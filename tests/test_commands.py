@@ -131,7 +131,8 @@ def test_truncated_and_stale_entries_are_rebuilt(tmp_path, backend_for, cache_di
     folder = models.save("llama", tmp_path / "changing")
 
     def logits():
-        return logits_of(backend_for(folder, weights="int8").executor, models.TOKENS)
+        loaded = backend_for(folder, weights="int8", kv_cache_dtype="int8")  # nothing guarded
+        return logits_of(loaded.executor, models.TOKENS)
 
     before = logits()
     (packed,) = cache_dir.glob("models/changing-cpu-*/weights.bin")

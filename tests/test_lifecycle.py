@@ -138,6 +138,17 @@ def test_the_client_library_raises_for_a_cut_stream(serve):
             list(stream)
 
 
+def test_non_finite_logits_fail_that_request_alone(serve, each_backend):
+    server, prefix = serve(*each_backend, faults=SLOW | {"nan_token": 299}), models.TOKENS[:70]
+    with server.connect(**LONG, logit_bias={"299": -100}):
+        server.wait_running(1)
+        failed = server.complete(prompt=[*prefix, 299])
+        assert (failed.status_code, failed.json()["error"]["code"]) == (500, "generation_failed")
+        usage = server.complete(prompt=[*prefix, 5], max_tokens=1).json()["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] == 0
+        assert server.metric("vllm:num_requests_running") == 1
+
+
 def test_a_crash_loop_exits_with_an_error(serve):
     server = serve(faults={"crash_token": 299})
     for _ in range(5):

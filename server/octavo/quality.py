@@ -52,15 +52,13 @@ def measure(settings: Settings, text: str, most_tokens: int) -> tuple[int, list[
                 update=fixed | change | {"max_num_batched_tokens": _CHUNK_TOKENS}
             )
             try:
-                loaded, fidelity = (
-                    type(backend)(variant, backend.model, backend.host).load(),
-                    Fidelity(),
-                )
+                loaded = type(backend)(variant, backend.model, backend.host).load()
             except OctavoError as error:
                 if not rows or _has_chosen(settings):
                     raise
                 log.warning("Left out: %s", error)
                 continue
+            fidelity = Fidelity()
             for start, logits in _score(loaded, tokens[:-1]):
                 expected = reference[start : start + len(logits)]
                 if not rows:

@@ -48,11 +48,8 @@ class GrammarCompiler:
     """Compiles beside the step loop, so that a large grammar stalls no other request."""
 
     def __init__(self, tokenizer_file: Path, vocab_size: int, eos_token_ids: list[int]) -> None:
-        self._tokenizer_file, self._vocab_size, self._ends = (
-            tokenizer_file,
-            vocab_size,
-            eos_token_ids,
-        )
+        self._tokenizer_file = tokenizer_file
+        self._vocab_size, self._ends = vocab_size, eos_token_ids
         self._threads = ThreadPoolExecutor(2, "grammar")
 
     def compile(self, constraint: Constraint) -> Future[Grammar]:

@@ -76,9 +76,8 @@ class Exchange(Response):
             # The body has been read, so all that can come is the disconnect.
             tasks = [reply, asyncio.ensure_future(receive())]
             try:
-                while not (
+                while not any(task.done() for task in tasks):
                     await asyncio.wait(tasks, timeout=_KEEP_ALIVE_S, return_when="FIRST_COMPLETED")
-                )[0]:
                     generation.nudge()
                 if reply.done():
                     reply.result()

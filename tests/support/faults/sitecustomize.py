@@ -27,7 +27,9 @@ def inject(faults):
             time.sleep(faults.get("step_s", 0))
             if faults.get("crash_token") in batch.token_ids:
                 os.abort()
-            return forward(batch)
+            logits = forward(batch)
+            logits[batch.token_ids[batch.logit_rows] == faults.get("nan_token")] = float("nan")
+            return logits
 
         def loud_shutdown():
             time.sleep(faults.get("shutdown_s", 0))

@@ -93,11 +93,15 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
     if activation not in _IS_GELU:
         raise UnsupportedModel(f"the cpu back end has no {activation} activation")
 
-    hidden, heads, count = (config[key] for key in _SIZES)
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
     head_size = config.get("head_dim") or hidden // heads
     window = (family.windows and config.get("sliding_window")) or NO_WINDOW
     kinds = config.get("layer_types") if family.windows else None
-    kinds = kinds or ["sliding_attention" if window < NO_WINDOW else "full_attention"] * count
+    kinds = (
+        kinds
+        or ["sliding_attention" if window < NO_WINDOW else "full_attention"]
+        * config["num_hidden_layers"]
+    )
     distinct = sorted(set(kinds))
     if unknown := set(distinct) - {"full_attention", "sliding_attention"}:
         raise UnsupportedModel(f"the cpu back end has no {unknown.pop()} layers")
@@ -128,9 +132,6 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
         layer_windows=tuple(window if kind == "sliding_attention" else NO_WINDOW for kind in kinds),
         fp8_block=_read_quantization(config.get("quantization_config")),
     )
-
-
-_SIZES = "hidden_size", "num_attention_heads", "num_hidden_layers"
 
 
 def _check_variant(config: dict[str, Any]) -> None:

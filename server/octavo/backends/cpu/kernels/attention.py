@@ -94,25 +94,19 @@ def attend(decoder: Decoder, step: Step, scratch: Scratch, index: int, task: int
             count = min(BAND_ROWS, rows - band)
             for group in range(groups):
                 query = ((head * groups + group) * step_rows + first) * per_kv + band
-                queries, keys = (
-                    at(step.queries, query * size),
-                    (at(scratch.keys, group), WIDE_STRIP_BYTES),
-                )
+                queries = at(step.queries, query * size)
+                keys = at(scratch.keys, group), WIDE_STRIP_BYTES
                 later = page(ahead + 2) + shift + group * STRIPS * part, part
                 multiply(number_format, at(scratch.scores, 0), queries, count, keys, later, part)
             _weigh(shape, layer, scratch, band, count, position + 1 - start)
             for group in range(groups):
-                sums, values = (
-                    at(scratch.sums, group, band),
-                    (at(scratch.values, group), WIDE_STRIP_BYTES),
-                )
+                sums = at(scratch.sums, group, band)
+                values = at(scratch.values, group), WIDE_STRIP_BYTES
                 later = page(ahead + 3) + shift + group * STRIPS * part, part
                 multiply(number_format, sums, at(scratch.weights, 0), count, values, later, part)
 
-    matrix, operands = (
-        decoder.matrices[index * MATRICES_PER_LAYER + OUTPUT],
-        at(step.operands, OUTPUT),
-    )
+    matrix = decoder.matrices[index * MATRICES_PER_LAYER + OUTPUT]
+    operands = at(step.operands, OUTPUT)
     for row in range(rows):
         share = ONE / total(load(at(scratch.totals, row)))
         for group in range(groups):
