@@ -137,7 +137,9 @@ def test_truncated_and_stale_entries_are_rebuilt(tmp_path, backend_for, cache_di
     before = logits()
     (packed,) = cache_dir.glob("models/changing-cpu-*/weights.bin")
     os.truncate(packed, 1000)
+    (folder / "server.log").write_text("This is not part of the model.")
     assert np.array_equal(logits(), before)
+    assert list(cache_dir.glob("models/changing-cpu-*/weights.bin")) == [packed]
     (model := models.build("llama")).model.norm.weight.mul_(2)
     models.save(model, folder)
     assert models.relative_error(logits(), 2 * before) < 1e-3

@@ -23,7 +23,11 @@ class Source:
         """Changes whenever the model does."""
         if self.on_hub:
             return self.name, self.folder.name
-        files = sorted(path for path in self.folder.iterdir() if path.is_file())
+        patterns = (
+            *METADATA_FILES,
+            "*.safetensors",
+        )  # not the notes or logs that may lie beside them
+        files = sorted(path for pattern in patterns for path in self.folder.glob(pattern))
         return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
 
     def fetch(self, patterns: list[str]) -> None:
