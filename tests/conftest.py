@@ -69,11 +69,14 @@ def serve(cache_dir, tiny, tmp_path):
         server.close()
 
 
-@pytest.fixture(scope="session", params=["cpu", "openvino"])
+@pytest.fixture(
+    scope="session", params=["cpu", "openvino", pytest.param("vllm", marks=pytest.mark.vllm)]
+)
 def live(request, cache_dir, backend_for, tmp_path_factory):
-    """SmolLM2 on each back end: with defaults on `cpu`, and in float32 on `openvino`."""
-    settings = models.FLOAT32_OPENVINO if request.param == "openvino" else {}
-    backend_for(models.SMOL, **settings).executor.shutdown()
+    """SmolLM2 on each back end. `cpu` has its defaults, and `openvino` computes in float32."""
+    settings = {"openvino": models.FLOAT32_OPENVINO, "vllm": models.ON_VLLM}.get(request.param, {})
+    if request.param != "vllm":
+        backend_for(models.SMOL, **settings).executor.shutdown()
     flags = [*servers.flags_of(settings), "--max-num-batched-tokens=64"]
     server = servers.Server(models.SMOL, cache_dir, tmp_path_factory.mktemp("live") / "log", *flags)
     try:

@@ -130,7 +130,7 @@ def plan(memory_gib=16, **settings):
         "token_bytes": 2**15,
         "block_tokens": 16,
     }
-    return plan_resources(Settings(model="a", **settings), host, **sizes)
+    return plan_resources(Settings(model="a", **settings), host, threads=2, **sizes)
 
 
 def test_the_cache_fits_the_memory_limit():

@@ -60,7 +60,7 @@ def served(tmp_path_factory):
             {}, 4096, 300, [models.EOS], {}, {"default": models.TEMPLATE + ending}, {}
         )
         (folder / "description.json").write_bytes(msgspec.json.encode(description))
-        return ServedModel(Ready(str(folder), Capacity(4096, 16, 256), "", "", ""), None)
+        return ServedModel(Ready(str(folder), Capacity(4096, 16, 256), "", "", "", 1), None)
 
     return {name: make(*family) for name, family in FAMILIES.items()}
 

@@ -16,6 +16,7 @@ import click
 from octavo.errors import OctavoError
 from octavo.logs import configure_logging
 from octavo.settings import Settings, flag_name, load_settings, read_user_text
+from octavo.vllm_flags import hint_for
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,17 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            if hint := hint_for(error.option_name):
+                message = f"{error.option_name} is not a setting. {hint}"
+                raise click.UsageError(message, ctx) from None
+            raise
+
+
 def _command(run: Callable[..., None]) -> click.Command:
     """A subcommand that takes MODEL, --config and a flag for each setting."""
 
@@ -54,7 +66,7 @@ def _command(run: Callable[..., None]) -> click.Command:
             log.error("%s", error)
             sys.exit(1)
 
-    made = main.command()(command)
+    made = main.command(cls=_Command)(command)
     made.params.append(click.Argument(["model"], required=False))
     config_help = "A YAML file of settings. Flags and OCTAVO_* variables win over it."
     config_type = click.Path(path_type=Path)
@@ -62,7 +74,10 @@ def _command(run: Callable[..., None]) -> click.Command:
         click.Option(["--config"], type=config_type, envvar="OCTAVO_CONFIG", help=config_help)
     )
     for name, field in Settings.model_fields.items():
-        if name != "model":
+        if field.annotation is bool:
+            switch = f"{flag_name(name)}/{flag_name('no_' + name)}"
+            made.params.append(click.Option([switch], default=None, help=field.description))
+        elif name != "model":
             has_default = isinstance(field.default, str | int | float)
             text = (
                 f"{field.description} Default: {field.default}."
@@ -103,7 +118,7 @@ def prepare(settings: Settings) -> None:
     """Download, convert and compile MODEL into the cache, so that serving starts quickly."""
     from octavo.backends.choice import choose_backend
 
-    choose_backend(settings).start().shutdown()
+    choose_backend(settings).prepare()
     log.info("%s is ready in %s", settings.model, settings.cache_dir)
 
 

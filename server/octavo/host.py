@@ -15,6 +15,7 @@ class Host:
     memory_bytes: int
     memory_reason: str
     numa_nodes: int
+    has_amx: bool = False
 
 
 def inspect_host(root: Path = Path("/")) -> Host:
@@ -31,7 +32,8 @@ def inspect_host(root: Path = Path("/")) -> Host:
         if limit.isdigit():
             memory.append((int(limit), "the container's memory limit"))
     nodes = len(list(root.glob("sys/devices/system/node/node[0-9]*")))
-    return Host(*min(cores), *min(memory), numa_nodes=max(1, nodes))
+    has_amx = "amx_tile" in _read(root / "proc/cpuinfo")
+    return Host(*min(cores), *min(memory), numa_nodes=max(1, nodes), has_amx=has_amx)
 
 
 def _physical_cores(root: Path) -> int:

@@ -98,6 +98,7 @@ class Ready(Struct, tag=True):
     backend: str
     weights: str
     kv_cache_dtype: str
+    stall_timeout: float
 
 
 class Failed(Struct, tag=True):

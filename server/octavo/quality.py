@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from octavo.backends.base import Backend, Loaded
 from octavo.backends.choice import choose_backend
+from octavo.backends.paged import Loaded, PagedBackend
 from octavo.engine.interfaces import Batch, Logits, Run
 from octavo.errors import OctavoError
 from octavo.fidelity import Fidelity
@@ -34,6 +34,8 @@ class Row:
 def measure(settings: Settings, text: str, most_tokens: int) -> tuple[int, list[Row]]:
     """How many tokens were used, and a row for each format. The first is the unquantized model."""
     backend = choose_backend(settings)
+    if not isinstance(backend, PagedBackend):
+        raise OctavoError(f"`octavo quality` cannot measure the {backend.name} back end.")
     vocabulary = Vocabulary(backend.model.tokenizer_file)
     tokens = vocabulary.encode(
         text[: most_tokens * MOST_CHARACTERS_PER_TOKEN], add_special_tokens=True
@@ -82,7 +84,7 @@ def _has_chosen(settings: Settings) -> bool:
     return bool({"weights", "kv_cache_dtype"} & settings.model_fields_set)
 
 
-def _variants(backend: Backend) -> list[dict[str, object]]:
+def _variants(backend: PagedBackend) -> list[dict[str, object]]:
     """The reference, the settings as given and, unless formats were chosen, each by itself."""
     exact = backend.unquantized
     if _has_chosen(backend.settings):

@@ -24,6 +24,7 @@ from pydantic import (
 )
 
 from octavo.errors import OctavoError
+from octavo.vllm_flags import hint_for
 
 ENVIRONMENT_PREFIX = "OCTAVO_"
 # What Kubernetes injects for a Service whose name starts with "octavo".
@@ -63,7 +64,7 @@ class Settings(BaseModel):
     chat_template: _UserPath | None = None
     """A Jinja file to use in place of the model's chat template."""
 
-    backend: Annotated[Literal["auto", "cpu", "openvino"], _any_case] = "auto"
+    backend: Annotated[Literal["auto", "cpu", "openvino", "hpu", "vllm"], _any_case] = "auto"
     """What runs the model."""
     weights: Format = "auto"
     """The weights' number format."""
@@ -81,6 +82,8 @@ class Settings(BaseModel):
     """Most tokens in one step. Default: the back end's choice."""
     speculation: Annotated[Literal["lookup", "none"], _any_case] = "lookup"
     """Whether to guess repeated text ahead, which is faster and gives the same output."""
+    draft_model: Annotated[str, Field(min_length=1)] | None = None
+    """A smaller model with the same tokenizer, whose guesses speed up a few users."""
     cache_dir: _UserPath = Field(default_factory=_default_cache_dir)
     """Where converted models and compiled kernels are kept. Default: ~/.cache/octavo."""
 
@@ -88,6 +91,22 @@ class Settings(BaseModel):
     """OpenVINO's device, such as CPU or GPU.1."""
     openvino_properties: Options = {}
     """OpenVINO properties for that device, as a JSON object."""
+
+    tensor_parallel_size: PositiveInt = 1
+    """How many cards share the model."""
+    weights_load_device: Annotated[str, _any_case, Field(pattern=r"^[a-z]+(:\d+)?$")] | None = None
+    """Where vLLM loads the unquantized weights, such as cpu."""
+    vllm_args: Options = {}
+    """More of vLLM's engine arguments, as a JSON object."""
+
+    gaudi_device: Annotated[Literal["gaudi2", "gaudi3"], _any_case] | None = None
+    """The Gaudi generation, gaudi2 or gaudi3. Default: the card's."""
+    quant_config: _UserPath | None = None
+    """Neural Compressor's config, in QUANTIZE mode. Default: $QUANT_CONFIG."""
+    gaudi_aligned_scales: bool = False
+    """Round an FP8 checkpoint's scales to those that Gaudi applies in hardware."""
+    gaudi_skip_warmup: bool = False
+    """Start sooner, and compile during the first requests instead."""
 
     host: str = Field("127.0.0.1", min_length=1)
     """The address to listen on."""
@@ -137,8 +156,8 @@ def load_settings(
         if problem["type"] != "extra_forbidden":
             raise OctavoError(f"{given[name][1]}: {problem['msg']}.") from None
         close = difflib.get_close_matches(name, Settings.model_fields, n=1)
-        hint = f" Did you mean {close[0]}?" if close else ""
-        raise OctavoError(f"{given[name][1]} is not a setting.{hint}") from None
+        hint = hint_for(name) or (f"Did you mean {close[0]}?" if close else "")
+        raise OctavoError(f"{given[name][1]} is not a setting. {hint}".strip()) from None
 
 
 class _StrictLoader(yaml.SafeLoader):

@@ -15,6 +15,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 FAULTS = Path(__file__).parent / "faults"
+VLLM_VENV = Path(__file__).parents[2] / ".venv-vllm"  # made by `make test-vllm`
 
 
 def flags_of(settings):
@@ -53,7 +54,8 @@ class Server:
         environment = os.environ | dict(environment)
         if faults is not None:
             environment |= {"PYTHONPATH": str(FAULTS), "FAULTS": json.dumps(faults)}
-        command = [sys.executable, "-m", "octavo", "serve", self.name, f"--port={self.port}"]
+        python = VLLM_VENV / "bin/python" if "--backend=vllm" in flags else sys.executable
+        command = [python, "-m", "octavo", "serve", self.name, f"--port={self.port}"]
         with log_file.open("w") as log:
             self.process = subprocess.Popen(
                 [*command, f"--cache-dir={cache_dir}", *flags],

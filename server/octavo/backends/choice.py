@@ -1,8 +1,10 @@
 """Picks the back end. Each one's libraries are imported only once it is chosen."""
 
+import importlib.util
 import pkgutil
 
 from octavo.backends.base import Backend
+from octavo.backends.hpu.device import detect_gaudi
 from octavo.errors import OctavoError, UnsupportedModel
 from octavo.host import inspect_host
 from octavo.models.description import open_model
@@ -11,6 +13,15 @@ from octavo.settings import Settings, flag_name
 _BACKENDS = {
     "cpu": "octavo.backends.cpu.backend:CpuBackend",
     "openvino": "octavo.backends.openvino.backend:OpenVinoBackend",
+    "hpu": "octavo.backends.hpu.backend:HpuBackend",
+    "vllm": "octavo.backends.vllm.backend:VllmBackend",
+}
+# The settings that only some back ends can honour.
+_ONLY_FOR = {
+    ("cpu", "openvino"): ("threads", "speculation", "draft_model"),
+    ("openvino",): ("openvino_device", "openvino_properties"),
+    ("hpu", "vllm"): ("tensor_parallel_size", "vllm_args", "weights_load_device"),
+    ("hpu",): ("gaudi_device", "quant_config", "gaudi_aligned_scales", "gaudi_skip_warmup"),
 }
 
 
@@ -19,14 +30,21 @@ def choose_backend(settings: Settings) -> Backend:
 
     def make(name: str, reason: str) -> Backend:
         backend: Backend = pkgutil.resolve_name(_BACKENDS[name])(settings, model, inspect_host())
-        for setting in settings.model_fields_set:  # a back end's own settings start with its name
-            if (owner := setting.partition("_")[0]) in _BACKENDS and owner != name:
-                raise OctavoError(f"{flag_name(setting)} needs --backend {owner}, not {name}.")
+        for owners, names in _ONLY_FOR.items():
+            if name not in owners and (given := sorted(settings.model_fields_set & set(names))):
+                raise OctavoError(
+                    f"{flag_name(given[0])} needs --backend {' or '.join(owners)}, not {name}."
+                )
         backend.plan.reasons["Back end"] = f"{name}, {backend.plan.reasons['Back end']} ({reason})"
         return backend
 
     if settings.backend != "auto":
         return make(settings.backend, "from --backend")
+    if settings.gaudi_device:
+        return make("hpu", "from --gaudi-device")
+    # A container for another back end sees its host's cards too.
+    if importlib.util.find_spec("vllm_gaudi") and detect_gaudi():
+        return make("hpu", "this machine has a card")
     try:
         return make("cpu", "it knows this architecture")
     except UnsupportedModel as refusal:

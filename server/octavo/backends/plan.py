@@ -31,22 +31,27 @@ def size_text(size: float) -> str:
     return ByteSize(int(size)).human_readable(separator=" ")
 
 
+def wanted_context(settings: Settings, context_tokens: int | None) -> int:
+    wanted = settings.max_model_len or context_tokens or _CONTEXT_IF_UNSTATED
+    if context_tokens and wanted > context_tokens:
+        raise OctavoError(
+            f"--max-model-len {wanted} is past the model's context of {context_tokens}."
+        )
+    return wanted
+
+
 def plan_resources(
     settings: Settings,
     host: Host,
     *,
+    threads: int,
     context_tokens: int | None,
     weight_bytes: int,
     token_bytes: int,
     block_tokens: int,
 ) -> Resources:
     """Threads, cache size and context for a back end that runs on this host's memory."""
-    threads = settings.threads or host.cores
-    wanted = settings.max_model_len or context_tokens or _CONTEXT_IF_UNSTATED
-    if context_tokens and wanted > context_tokens:
-        raise OctavoError(
-            f"--max-model-len {wanted} is past the model's context of {context_tokens}."
-        )
+    wanted = wanted_context(settings, context_tokens)
 
     block_bytes = block_tokens * token_bytes
     context_bytes = -(-wanted // block_tokens) * block_bytes
@@ -83,4 +88,6 @@ def plan_resources(
         "Cache memory": f"{size_text(cache_bytes)}, {capacity:,} tokens ({origin})",
         "Context": f"{max_model_len:,} tokens ({context})",
     }
+    if host.has_amx:
+        reasons["AMX"] = "this CPU has it; the openvino and vllm back ends use it, and cpu does not"
     return Resources(capacity // block_tokens, max_model_len, reasons)

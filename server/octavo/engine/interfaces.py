@@ -23,8 +23,8 @@ class Engine(Protocol):
 
     def has_work(self) -> bool: ...
 
-    def step(self) -> Report:
-        """Returns soon, so that commands are heard."""
+    def step(self) -> Report | None:
+        """Returns soon, so that commands are heard: with None, if there has been no progress."""
 
     def shutdown(self) -> None: ...
 

@@ -52,6 +52,7 @@ class Supervisor:
         self._ids = itertools.count()
         self._silent_since: float | None = None  # while a report is owed
         self._ready_at: float | None = None
+        self._stall_timeout = settings.stall_timeout  # a back end may ask for longer
         self._stopping = False
 
     @property
@@ -126,6 +127,7 @@ class Supervisor:
                         self._dispatch(event)
                     case Ready():
                         await asyncio.to_thread(self._on_ready, event)
+                        self._stall_timeout = event.stall_timeout
                         self._worker, self._ready_at = worker, time.monotonic()
                     case Failed():
                         raise OctavoError(event.reason)
@@ -146,8 +148,7 @@ class Supervisor:
 
     async def _watch(self, worker: WorkerProcess) -> None:
         """Every step reports, even in the middle of a long prompt, so silence means a hang."""
-        timeout_s = self._settings.stall_timeout
-        while not self._silent_since or time.monotonic() - self._silent_since < timeout_s:
-            await asyncio.sleep(min(1, timeout_s / 4))
-        log.error("The worker made no progress for %g s (--stall-timeout)", timeout_s)
+        while not self._silent_since or time.monotonic() < self._silent_since + self._stall_timeout:
+            await asyncio.sleep(min(1, self._stall_timeout / 4))
+        log.error("The worker made no progress for %g s (--stall-timeout)", self._stall_timeout)
         worker.kill()

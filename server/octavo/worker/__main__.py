@@ -21,6 +21,8 @@ from octavo.settings import Settings
 
 log = logging.getLogger("octavo.worker")
 
+_IDLE_CHECK_S = 1  # an engine with processes of its own can fail while it has no requests
+
 
 class Link:
     """The connection to the gateway. When that goes, so does this process and all its children."""
@@ -53,17 +55,20 @@ def _end_process_group() -> None:
 
 def serve(engine: Engine, link: Link) -> None:
     while True:
-        wait = not engine.has_work()
-        while wait or not link.commands.empty():
-            wait = False
-            match link.commands.get():
-                case Request() as request:
-                    engine.add(request)
-                case Abort(id=request_id):
-                    engine.abort(request_id)
-                case Stop():
-                    return
-        link.send(engine.step())
+        is_owed = False  # an abort may end all work, and the gauges must show that
+        with contextlib.suppress(queue.Empty):
+            wait_s = 0 if engine.has_work() else _IDLE_CHECK_S
+            while True:
+                match link.commands.get(timeout=wait_s):
+                    case Request() as request:
+                        engine.add(request)
+                    case Abort(id=request_id):
+                        engine.abort(request_id)
+                    case Stop():
+                        return
+                wait_s, is_owed = 0, True
+        if (is_owed or engine.has_work()) and (report := engine.step()):
+            link.send(report)
 
 
 def run(settings: Settings, link: Link) -> None:
@@ -79,7 +84,8 @@ def run(settings: Settings, link: Link) -> None:
     try:
         gc.freeze()  # what start-up made need not be searched again mid-step
         plan, folder = backend.plan, str(backend.model.description_dir)
-        link.send(Ready(folder, engine.capacity, backend.name, plan.weights, plan.kv_cache_dtype))
+        formats = plan.weights, plan.kv_cache_dtype
+        link.send(Ready(folder, engine.capacity, backend.name, *formats, backend.stall_timeout))
         serve(engine, link)
     finally:
         engine.shutdown()

@@ -8,10 +8,10 @@ import time
 
 
 def inject(faults):
-    from octavo.backends.base import Backend
+    from octavo.backends.paged import PagedBackend
     from octavo.engine import engine
 
-    start, make = Backend.start, engine.PagedEngine.__init__
+    start, make = PagedBackend.start, engine.PagedEngine.__init__
 
     def slow_start(backend):
         if faults.get("child"):
@@ -39,7 +39,7 @@ def inject(faults):
         executor.forward, executor.shutdown = faulty_forward, loud_shutdown
         make(self, executor, *arguments, **options)
 
-    Backend.start, engine.PagedEngine.__init__ = slow_start, make_faulty
+    PagedBackend.start, engine.PagedEngine.__init__ = slow_start, make_faulty
 
 
 if "octavo.worker" in sys.orig_argv:

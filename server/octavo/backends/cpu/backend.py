@@ -2,13 +2,13 @@
 
 import logging
 
-from octavo.backends.base import Backend, Loaded
 from octavo.backends.cpu.architecture import read_architecture
 from octavo.backends.cpu.entry import Guarded, Measurements, open_entry
 from octavo.backends.cpu.executor import CpuExecutor
 from octavo.backends.cpu.forward import CACHE_FORMATS, block_bytes
 from octavo.backends.cpu.kernels.layout import BLOCK_TOKENS
 from octavo.backends.cpu.kernels.step import run_step
+from octavo.backends.paged import Loaded, PagedBackend
 from octavo.backends.plan import Plan, Resources, plan_resources
 from octavo.errors import UnsupportedModel
 from octavo.host import Host
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _GUARDED = "the default; layers that it would harm stay in bf16"
 
 
-class CpuBackend(Backend):
+class CpuBackend(PagedBackend):
     name = "cpu"
     weight_formats = "int8", "bf16"
     cache_formats = tuple(CACHE_FORMATS)
@@ -41,11 +41,12 @@ class CpuBackend(Backend):
         )
         weights_reason = _GUARDED if weights == "auto" else "from --weights"
         cache_reason = _GUARDED if cache == "auto" else "from --kv-cache-dtype"
+        self._hoped = self._plan_resources([plan.kv_cache_dtype] * self._arch.layers)
         plan.reasons = {
             "Back end": f"with {TARGET.name} kernels",
             "Weights": f"{plan.weights} ({weights_reason})",
             "KV cache": f"{plan.kv_cache_dtype} ({cache_reason})",
-            **self._plan_resources([plan.kv_cache_dtype] * self._arch.layers).reasons,
+            **self._hoped.reasons,
         }
 
     def load(self) -> Loaded:
@@ -53,7 +54,7 @@ class CpuBackend(Backend):
         weights, measured = open_entry(settings, self.model, arch, self.threads)
         formats = self._settle_cache(measured)
         resources = self._plan_resources(formats)
-        if resources.reasons["Context"] != self.plan.reasons["Context"]:
+        if resources.max_model_len < self._hoped.max_model_len:
             log.warning(
                 "With those layers in bf16, the context is %s", resources.reasons["Context"]
             )
@@ -87,6 +88,7 @@ class CpuBackend(Backend):
         return plan_resources(
             self.settings,
             self.host,
+            threads=self.threads,
             context_tokens=self.model.description.context_tokens,
             weight_bytes=self._arch.matrix_values * (2 if self.plan.weights == "bf16" else 1),
             token_bytes=block_bytes(self._arch, cache_formats) // BLOCK_TOKENS,

@@ -7,10 +7,10 @@ from typing import Any
 
 import openvino as ov
 
-from octavo.backends.base import Backend, Loaded
 from octavo.backends.openvino import require
 from octavo.backends.openvino.executor import CacheLayout, OpenVinoExecutor
 from octavo.backends.openvino.graph import make_paged
+from octavo.backends.paged import Loaded, PagedBackend
 from octavo.backends.plan import Plan, Resources, plan_resources
 from octavo.errors import OctavoError
 from octavo.host import Host
@@ -27,7 +27,7 @@ _VALUE_BYTES = {"auto": 2, "u8": 1.2, "f16": 2, "bf16": 2, "f32": 4}  # u8 with 
 _WEIGHT_SHARE = {"auto": 1, "int8": 0.5, "int4": 0.3}  # of a 16-bit checkpoint
 
 
-class OpenVinoBackend(Backend):
+class OpenVinoBackend(PagedBackend):
     name = "openvino"
     weight_formats = "int8", "int4"
     cache_formats = "u8", "f16", "bf16", "f32"
@@ -148,6 +148,7 @@ class OpenVinoBackend(Backend):
         return plan_resources(
             self.settings,
             self.host,
+            threads=self.threads,
             context_tokens=self.model.description.context_tokens,
             weight_bytes=weight_bytes,
             token_bytes=token_bytes,

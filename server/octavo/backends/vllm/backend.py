@@ -1,0 +1,109 @@
+"""Turns settings into vLLM's engine arguments. vLLM itself is imported only by `start`."""
+
+import importlib.util
+import os
+from typing import Any
+
+from octavo.backends.base import Backend
+from octavo.backends.plan import Plan, size_text, wanted_context
+from octavo.engine.interfaces import Engine
+from octavo.errors import OctavoError
+from octavo.host import Host
+from octavo.messages import SHUTDOWN_TIMEOUT_S
+from octavo.models.description import Model
+from octavo.settings import Settings, flag_name
+
+# vLLM's arguments, and the settings that they come from.
+_FROM_SETTINGS = {
+    "kv_cache_dtype": "kv_cache_dtype",
+    "kv_cache_memory_bytes": "kv_cache_size",
+    "max_model_len": "max_model_len",
+    "max_num_seqs": "max_num_seqs",
+    "max_num_batched_tokens": "max_num_batched_tokens",
+    "tensor_parallel_size": "tensor_parallel_size",
+}
+# Changing these would break a promise that the gateway makes.
+_FIXED = (
+    "model",
+    "revision",
+    "tokenizer",
+    "skip_tokenizer_init",
+    "trust_remote_code",
+    "structured_outputs_config",
+    "logprobs_mode",
+    "max_logprobs",
+)
+# Each wait must end before the one around it: the gateway's, the engine core's, its workers'.
+_CORE_SHUTDOWN_S = SHUTDOWN_TIMEOUT_S - 5
+_WORKER_SHUTDOWN_S = _CORE_SHUTDOWN_S - 5
+
+
+class VllmBackend(Backend):
+    name = "vllm"
+
+    def __init__(self, settings: Settings, model: Model, host: Host) -> None:
+        super().__init__(settings, model, host)
+        if settings.weights != "auto":
+            raise OctavoError(
+                f"The {self.name} back end takes the weights' format from the checkpoint. "
+                "Drop --weights."
+            )
+        context = wanted_context(settings, model.description.context_tokens)
+        given = {name: getattr(settings, setting) for name, setting in _FROM_SETTINGS.items()}
+        self.arguments: dict[str, Any] = {
+            name: int(value) if isinstance(value, int) else value  # a ByteSize does not serialize
+            for name, value in given.items()
+            if value is not None
+        }
+        self.arguments |= _checked(settings.vllm_args)
+        # What the user has set in the environment wins over these.
+        self.environment = {
+            name: os.environ.get(name, value)
+            for name, value in {
+                "VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS": str(_WORKER_SHUTDOWN_S),
+                "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # the worker has threads by now
+                # One machine runs it all, so its processes need not listen on the network.
+                "VLLM_HOST_IP": "127.0.0.1",
+                "GLOO_SOCKET_IFNAME": "lo",
+            }.items()
+        }
+        size = settings.kv_cache_size
+        self.plan = Plan(
+            "checkpoint",
+            settings.kv_cache_dtype,
+            {
+                "Back end": f"tensor parallel size {settings.tensor_parallel_size}",
+                "Weights": "as the checkpoint",
+                "KV cache": settings.kv_cache_dtype,
+                "Cache memory": size_text(size) if size else "vLLM's choice",
+                "Context": f"{context:,} tokens",
+            },
+        )
+
+    def prepare(self) -> None:
+        self.model.source.fetch_weights()
+
+    def start(self) -> Engine:
+        if not importlib.util.find_spec("vllm"):
+            raise OctavoError(
+                f"The {self.name} back end needs vLLM, which is not installed. "
+                "Install the build for your hardware beside Octavo."
+            )
+        self.model.source.fetch_weights()
+        os.environ.update(self.environment)
+        from octavo.backends.vllm.engine import VllmEngine
+
+        arguments = self.arguments | {"model": str(self.model.source.folder)}
+        return VllmEngine(arguments, self.settings.weights_load_device, _CORE_SHUTDOWN_S)
+
+
+def _checked(extra: dict[str, Any]) -> dict[str, Any]:
+    arguments = {name.lstrip("-").replace("-", "_"): value for name, value in extra.items()}
+    for name in arguments:
+        if name in _FROM_SETTINGS:
+            raise OctavoError(
+                f"--vllm-args cannot set {name}. Use {flag_name(_FROM_SETTINGS[name])}."
+            )
+        if name in _FIXED:
+            raise OctavoError(f"--vllm-args cannot set {name}, which Octavo decides.")
+    return arguments
