@@ -1,6 +1,7 @@
 """Tiny random checkpoints, and logits from transformers and from an executor."""
 
 import functools
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -12,6 +13,14 @@ from tokenizers.models import BPE
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 PROSE = " ".join(topics["execmodel"].split())
+# vLLM's FP8 cache needs AVX-512.
+VLLM_CACHE = "fp8_e5m2" if "avx512f" in Path("/proc/cpuinfo").read_text() else "auto"
+ON_VLLM = {
+    "backend": "vllm",
+    "kv_cache_dtype": VLLM_CACHE,
+    "kv_cache_size": "1GiB",
+    "vllm_args": {"enforce_eager": True, "dtype": "float32", "block_size": 32},
+}
 FLOAT32_OPENVINO = {
     "backend": "openvino",
     "kv_cache_dtype": "f32",
