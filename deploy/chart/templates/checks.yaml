@@ -1,0 +1,54 @@
+{{- /* What the schema cannot say, or cannot say clearly. */ -}}
+{{- $config := .Values.config }}
+{{- range $name, $advice := dict
+  "api_key" "a ConfigMap is not secret. Set apiKey.existingSecret or apiKey.value"
+  "host" "the chart sets it"
+  "port" "the chart sets it. Set service.port"
+  "cache_dir" "the cache is the volume at /cache. See the values under cache"
+}}
+{{- if hasKey $config $name }}{{ fail (printf "Remove config.%s: %s." $name $advice) }}{{ end }}
+{{- end }}
+{{- if hasKey (default dict $config.vllm_args) "hf_token" }}
+{{- fail "Remove config.vllm_args.hf_token: a ConfigMap is not secret. Set hubToken." }}
+{{- end }}
+{{- if and .Values.chatTemplate $config.chat_template }}
+{{- fail "Set chatTemplate or config.chat_template, not both." }}
+{{- end }}
+
+{{- range $name := list "apiKey" "hubToken" }}
+{{- $secret := get $.Values $name }}
+{{- if and $secret.value $secret.existingSecret }}
+{{- fail (printf "Set %s.value or %s.existingSecret, not both." $name $name) }}
+{{- end }}
+{{- end }}
+{{- if and .Values.apiKey.value .Values.hubToken.value (eq .Values.apiKey.key .Values.hubToken.key) }}
+{{- fail "apiKey.key and hubToken.key must differ, since the values share a Secret." }}
+{{- end }}
+
+{{- $isGaudi := eq (default "auto" $config.backend) "hpu" }}
+{{- $cards := dig "limits" "habana.ai/gaudi" 0 (default dict .Values.resources) | int }}
+{{- $needed := default 1 $config.tensor_parallel_size | int }}
+{{- if and $isGaudi (ne $cards $needed) }}
+{{- fail (printf "config.tensor_parallel_size is %d, but resources.limits has %d of habana.ai/gaudi." $needed $cards) }}
+{{- end }}
+
+{{- if .Values.calibration.enabled }}
+{{- if not $isGaudi }}{{ fail "calibration is for Gaudi: add values-hpu.yaml." }}{{ end }}
+{{- if not .Values.calibration.data }}
+{{- fail "calibration needs samples: --set-file calibration.data=FILE." }}
+{{- end }}
+{{- if not (include "octavo.claim" .) }}
+{{- fail "calibration needs a claim to keep its measurements: set cache.persistent or cache.existingClaim." }}
+{{- end }}
+{{- end }}
+
+{{- if .Values.autoscaling.enabled }}
+{{- if not .Values.autoscaling.prometheusUrl }}{{ fail "autoscaling needs autoscaling.prometheusUrl." }}{{ end }}
+{{- if or (lt (int .Values.replicas) 1) (gt (int .Values.replicas) (int .Values.autoscaling.maxReplicas)) }}
+{{- fail "With autoscaling, replicas must be from 1 to autoscaling.maxReplicas." }}
+{{- end }}
+{{- end }}
+
+{{- if and .Values.inferencePool.enabled (not .Values.inferencePool.endpointPicker.name) }}
+{{- fail "inferencePool needs inferencePool.endpointPicker.name, the picker's Service." }}
+{{- end }}

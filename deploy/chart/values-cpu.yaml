@@ -1,0 +1,4 @@
+image:
+  tag: cpu
+config:
+  backend: cpu

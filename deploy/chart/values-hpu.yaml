@@ -1,0 +1,31 @@
+image:
+  tag: hpu
+config:
+  backend: hpu
+  tensor_parallel_size: 1
+
+# For one card. Multiply them, and tensor_parallel_size, for more.
+resources:
+  limits:
+    habana.ai/gaudi: 1
+    cpu: 16
+    memory: 96Gi  # the unquantized weights pass through it
+    hugepages-2Mi: 4Gi
+sharedMemory: 8Gi
+
+surge: false  # there is seldom a spare card
+startupSeconds: 5400  # warm-up compiles a graph for each shape
+
+cache:
+  persistent: true
+  size: 200Gi
+
+# Intel's base image runs as root and writes to its own files, and its runtime asks for SYS_NICE.
+podSecurityContext:
+  runAsNonRoot: false
+  runAsUser: 0
+  runAsGroup: 0
+securityContext:
+  readOnlyRootFilesystem: false
+  capabilities:
+    add: [SYS_NICE]
