@@ -84,7 +84,7 @@ affinity: {}
 topologySpreadConstraints: []
 runtimeClassName: ""
 
-# Gaudi: run `octavo calibrate` as a Job, in place of the servers.
+# Gaudi: run `octavo calibrate` as a Job, in place of the servers. It writes to /cache/calibration.
 calibration:
   enabled: false
   data: ""  # --set-file calibration.data=FILE

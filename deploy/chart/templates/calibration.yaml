@@ -15,5 +15,5 @@ spec:
     spec:
       restartPolicy: Never
       {{- include "octavo.pod" . | nindent 6 }}
-          args: [calibrate, --data, /etc/octavo/calibration-data]
+          args: [calibrate, --data, /etc/octavo/calibration-data, --output, /cache/calibration]
 {{- end }}
