@@ -60,6 +60,14 @@ def daemon(log_file, program, *arguments, ready_url, **client_options):
         process.wait()
 
 
+def router(log_file, *flags, **options):
+    find("vllm-router")
+    port, metrics_port = free_ports(2)
+    ports = f"--port={port}", f"--prometheus-port={metrics_port}"
+    ready_url = f"http://127.0.0.1:{port}/health"
+    return daemon(log_file, DEPLOY / "router.sh", *flags, *ports, ready_url=ready_url, **options)
+
+
 def helm(*arguments, files=(), values=None, **options):
     """Helm on the chart, with the named values files and then `values`."""
     flags = [f"--values={CHART}/values-{name}.yaml" for name in files]

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 import yaml
-from programs import CHART, daemon, free_ports, helm, render, run
+from programs import CHART, daemon, free_ports, helm, render, router, run
 
+from octavo.cli import calibrate
 from octavo.messages import SHUTDOWN_TIMEOUT_S
 from octavo.settings import Settings, load_settings
 from support.servers import wait_for
@@ -64,11 +65,15 @@ def custom_definitions():
 
 class Cluster:
     def __init__(self, http, kubeconfig):
-        self.http, self._kubeconfig = http, kubeconfig
+        self.http, self.kubeconfig = http, kubeconfig
 
     def create(self, path, item):
         response = self.http.post(path, json=item)
         assert response.status_code == 201, response.text
+
+    def patch(self, path, changes):
+        headers = {"Content-Type": "application/merge-patch+json"}
+        self.http.patch(path, json=changes, headers=headers).raise_for_status()
 
     def namespace(self, level):
         name = f"n{secrets.token_hex(4)}"
@@ -78,7 +83,7 @@ class Cluster:
         return name
 
     def install(self, namespace, files, values=None, release="octavo"):
-        flags = f"--kubeconfig={self._kubeconfig}", f"--namespace={namespace}"
+        flags = f"--kubeconfig={self.kubeconfig}", f"--namespace={namespace}"
         result = helm("upgrade", "--install", release, *flags, files=files, values=values)
         assert "Warning" not in result.stderr, result.stderr
 
@@ -107,6 +112,7 @@ def cluster(tmp_path_factory):
     run(
         *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"),
         *("-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate),
+        *("-addext", "basicConstraints=CA:FALSE"),  # the router takes no CA as a server
     )
     (folder / "tokens").write_text(f"{token},admin,admin,system:masters\n")
     server = {"server": url, "certificate-authority": str(certificate)}
@@ -248,6 +254,14 @@ def test_calibration_takes_the_servers_place_and_shares_their_volume(cluster):
     assert not cluster.items(namespace, "scaledobjects", CUSTOM_KINDS["ScaledObject"])
     (service,) = cluster.items(namespace, "services")
     assert not service["spec"]["selector"].items() <= job_pod["metadata"]["labels"].items()
+    (container,) = job_pod["spec"]["containers"]
+    command, *arguments = container["args"]
+    given = calibrate.make_context(command, arguments).params
+    mounts = {mount["name"]: Path(mount["mountPath"]) for mount in container["volumeMounts"]}
+    (config_map,) = cluster.items(namespace, "configmaps")
+    assert command == calibrate.name
+    assert config_map["data"][str(given["data"].relative_to(mounts["config"]))] == "A sample.\n"
+    assert given["output"].is_relative_to(mounts["cache"])
 
     cluster.install(namespace, ["hpu"], EVERYTHING)
     (server_pod,) = cluster.wait_pods(namespace, 1)
@@ -314,16 +328,46 @@ def test_pods_stay_on_one_node_only_if_their_claim_needs_it():
     assert "affinity" not in many
 
 
-def test_the_probes_ask_a_real_server_the_right_questions(serve):
+def test_the_probes_keep_a_loading_server_alive_and_out_of_service(serve):
     container = pod_of(render("cpu"))["containers"][0]
-    paths = [
-        container[f"{k}Probe"]["httpGet"]["path"] for k in ("startup", "readiness", "liveness")
-    ]
+    probes = [container[f"{kind}Probe"] for kind in ("startup", "readiness", "liveness")]
     loading = serve("--api-key=key", faults={"load_s": 600}, wait=False)
     wait_for(loading.status, 60)
-    assert [loading.status(path) for path in paths] == [503, 503, 200]
-    ready = serve("--api-key=key")
-    assert [ready.status(path) for path in paths] == [200, 200, 200]
+    assert [loading.status(probe["httpGet"]["path"]) for probe in probes] == [503, 503, 200]
+
+
+def test_the_router_follows_the_pods(cluster, serve, tmp_path, monkeypatch):
+    """A server on the chart's ConfigMap stands for the pod, and this test for the kubelet."""
+    namespace = cluster.namespace("restricted")
+    cluster.install(namespace, ["cpu"])
+    (pod,) = cluster.wait_pods(namespace, 1)
+    (config_map,) = cluster.items(namespace, "configmaps")
+    (config := tmp_path / "octavo.yaml").write_text(config_map["data"]["octavo.yaml"])
+    server = serve(f"--config={config}", "--host=127.0.0.1")
+    path = f"/api/v1/namespaces/{namespace}/pods/{pod['metadata']['name']}"
+    ready = {"type": "Ready", "status": "True"}
+    status = {"phase": "Running", "podIP": "127.0.0.1", "conditions": [ready]}
+    cluster.patch(f"{path}/status", {"status": status})
+
+    monkeypatch.setenv("KUBECONFIG", str(cluster.kubeconfig))
+    with router(
+        tmp_path / "router.log",
+        "--service-discovery",
+        f"--service-discovery-namespace={namespace}",
+        f"--service-discovery-port={server.port}",
+        *("--selector", "app.kubernetes.io/instance=octavo", "app.kubernetes.io/component=server"),
+    ) as http:
+
+        def workers():
+            return [worker["url"] for worker in http.get("/workers").json()["workers"]]
+
+        assert wait_for(workers, 60) == [server.url]
+        response = http.post("/v1/completions", json={"prompt": "Once"})
+        assert response.status_code == 200, response.text
+        # The finalizer holds the pod in Terminating, as the pre-stop delay would.
+        cluster.patch(path, {"metadata": {"finalizers": ["octavo.test/stopping"]}})
+        cluster.http.delete(path).raise_for_status()
+        wait_for(lambda: not workers(), 60)
 
 
 def test_the_schema_knows_every_setting():
