@@ -138,7 +138,8 @@ def quality(settings: Settings, data: Path | None, tokens: int, as_json: bool) -
     if as_json:
         click.echo(json.dumps({"tokens": used, "rows": [dataclasses.asdict(row) for row in rows]}))
         return
-    line = "{:<9}{:<10}{:>8}{:>11}{:>12}{:>13}{:>19}".format
+    width = max(9, *(len(row.weights) + 2 for row in rows))
+    line = functools.partial("{:<{width}}{:<10}{:>8}{:>11}{:>12}{:>13}{:>19}".format, width=width)
     click.echo(f"On {used} tokens. The first row is the reference.")
     click.echo(
         line(
@@ -155,3 +156,30 @@ def quality(settings: Settings, data: Path | None, tokens: int, as_json: bool) -
         figures = f"{row.kl:.5f}", f"{row.top_token_agreement:.1%}", f"{row.perplexity:.3f}"
         sizes = size_text(row.weight_bytes), row.cache_bytes_per_token
         click.echo(line(row.weights, row.kv_cache_dtype, *figures, *sizes))
+
+
+@_command
+@click.option(
+    "--data",
+    type=click.Path(path_type=Path),
+    required=True,
+    help="Prompts like those you will serve, one on each line: text or JSON Lines.",
+)
+@click.option("--prompts", type=click.IntRange(1), default=512, help="How many. Default: 512.")
+@click.option(
+    "--output",
+    type=click.Path(path_type=Path),
+    help="The folder for the results. Default: calibration/ and the model's name.",
+)
+@click.option("--unify-to", type=click.IntRange(1), help="Also write them for this many cards.")
+def calibrate(
+    settings: Settings, data: Path, prompts: int, output: Path | None, unify_to: int | None
+) -> None:
+    """Measure MODEL's ranges on a Gaudi card, and print the config that serves it in FP8."""
+    from octavo.calibration import run
+    from octavo.calibration.prompts import read_prompts
+
+    output = output or Path("calibration", Path(settings.model).resolve().name)
+    config = run.calibrate(settings, read_prompts(data, prompts), output, unify_to)
+    log.info("Calibrated. Serve with --quant-config %s", config)
+    click.echo(config)

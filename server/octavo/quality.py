@@ -12,6 +12,7 @@ from octavo.backends.paged import Loaded, PagedBackend
 from octavo.engine.interfaces import Batch, Logits, Run
 from octavo.errors import OctavoError
 from octavo.fidelity import Fidelity
+from octavo.models.description import Model, open_model
 from octavo.settings import Settings
 from octavo.text.vocabulary import MOST_CHARACTERS_PER_TOKEN, Vocabulary
 
@@ -33,16 +34,13 @@ class Row:
 
 def measure(settings: Settings, text: str, most_tokens: int) -> tuple[int, list[Row]]:
     """How many tokens were used, and a row for each format. The first is the unquantized model."""
+    # Making the hpu back end would demand measurements, which a user may not have yet.
+    if settings.backend == "hpu" or (settings.backend == "auto" and settings.gaudi_device):
+        return _measure_gaudi(settings, text, most_tokens)
     backend = choose_backend(settings)
     if not isinstance(backend, PagedBackend):
-        raise OctavoError(f"`octavo quality` cannot measure the {backend.name} back end.")
-    vocabulary = Vocabulary(backend.model.tokenizer_file)
-    tokens = vocabulary.encode(
-        text[: most_tokens * MOST_CHARACTERS_PER_TOKEN], add_special_tokens=True
-    )
-    tokens = tokens[: min(most_tokens, backend.model.description.context_tokens or most_tokens)]
-    if len(tokens) < 2:
-        raise OctavoError("The text is too short to measure anything on.")
+        raise OctavoError("`octavo quality` needs --backend cpu, openvino or hpu.")
+    tokens = _tokenize(backend.model, text, most_tokens)
 
     rows: list[Row] = []
     shape = len(tokens) - 1, backend.model.description.vocab_size
@@ -78,6 +76,40 @@ def measure(settings: Settings, text: str, most_tokens: int) -> tuple[int, list[
                 )
             )
     return len(tokens), rows
+
+
+def _measure_gaudi(settings: Settings, text: str, most_tokens: int) -> tuple[int, list[Row]]:
+    if _has_chosen(settings):
+        raise OctavoError(
+            "On Gaudi, INC's config or the checkpoint decides the formats. "
+            "Drop --weights and --kv-cache-dtype."
+        )
+    model = open_model(settings)
+    tokens = _tokenize(model, text, most_tokens)
+    from octavo.backends.hpu import simulation
+
+    log.info("Simulating the linear layers on this CPU. FP8 attention on a card adds more error")
+    rows: list[Row] = []
+    for label, network in simulation.variants(settings, model, tokens):
+        logits, *sizes = simulation.score(network, tokens[:-1])
+        del network  # before the next one is loaded
+        if not rows:
+            reference = logits
+        fidelity = Fidelity()
+        fidelity.add(reference, logits, tokens[1:])
+        figures = fidelity.kl, fidelity.agreement, fidelity.perplexity
+        rows.append(Row(label, "bf16", *figures, *sizes))
+    return len(tokens), rows
+
+
+def _tokenize(model: Model, text: str, most_tokens: int) -> list[int]:
+    tokens = Vocabulary(model.tokenizer_file).encode(
+        text[: most_tokens * MOST_CHARACTERS_PER_TOKEN], add_special_tokens=True
+    )
+    tokens = tokens[: min(most_tokens, model.description.context_tokens or most_tokens)]
+    if len(tokens) < 2:
+        raise OctavoError("The text is too short to measure anything on.")
+    return tokens
 
 
 def _has_chosen(settings: Settings) -> bool:

@@ -1,0 +1,176 @@
+"""The steps of a calibration.
+
+Each run fills a new folder, and only its last step, one rename, points the serving config there.
+"""
+
+import asyncio
+import json
+import os
+import shutil
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from octavo.backends.hpu import preflight, ranges
+from octavo.backends.hpu.backend import HpuBackend
+from octavo.backends.hpu.checkpoint import Weights, shape_of
+from octavo.backends.hpu.inc_config import IncConfig, parse_config, read_keys
+from octavo.backends.hpu.manifest import FORMAT, Manifest, manifest_path
+from octavo.backends.hpu.measurements import measurement_files, read_ranges
+from octavo.backends.hpu.options import MeasuringSettings, config_path_of, generation_of
+from octavo.calibration.generation import generate
+from octavo.calibration.prompts import Prompt, tokenize
+from octavo.errors import OctavoError
+from octavo.host import inspect_host
+from octavo.messages import Sampling
+from octavo.models.description import Model, open_model
+from octavo.settings import Settings
+
+_USUAL_CONTEXT = 2048
+_REPLY_TOKENS = 128  # decoding has kernels, and so ranges, of its own
+_MEASURING_KEYS = (
+    "allowlist",
+    "blocklist",
+    "whitelist",
+    "blacklist",
+    "measure_exclude",
+    "measure_on_hpu",
+    "row_parallel_linear_allreduce_quantization",
+)
+# What Intel leaves unquantized in these families, for accuracy.
+_BLOCKED = {
+    "mixtral": ["self_attn", "lm_head"],
+    "deepseek_v2": ["lm_head", r"mlp\.gate\b"],
+    "deepseek_v3": ["lm_head", r"mlp\.gate\b"],
+    "granitemoehybrid": ["mamba", "self_attn"],
+}
+
+
+def calibrate(
+    settings: Settings, prompts: dict[str, Prompt], output: Path, unify_to: int | None
+) -> Path:
+    """The config to serve with."""
+    if settings.backend not in ("auto", "hpu"):
+        raise OctavoError(f"Only Gaudi needs calibrating. Drop --backend {settings.backend}.")
+    if unify_to and settings.tensor_parallel_size % unify_to:
+        raise OctavoError(
+            f"--unify-to {unify_to} must divide --tensor-parallel-size "
+            f"{settings.tensor_parallel_size}."
+        )
+    generation, model = generation_of(settings), open_model(settings)
+    config_path = output.expanduser().absolute() / f"{generation}.json"
+    run_name = f"{generation}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+    folder = config_path.with_name(run_name)
+    origin = config_path_of(settings) or (config_path if os.path.exists(config_path) else None)
+    keys = (read_keys(origin) if origin else _usual_keys(model)) | {
+        "mode": "QUANTIZE",
+        "dump_stats_path": str(folder / "inc_output"),
+    }
+    _check_config(parse_config(keys, origin), origin, generation)
+    try:
+        folder.mkdir(parents=True)
+        try:
+            _fill(folder, settings, model, prompts, keys, unify_to)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        (folder / "next.json").replace(config_path)
+    except OSError as error:
+        raise OctavoError(
+            f"Cannot write to {config_path.parent}: {error.strerror}. Make room, or set --output."
+        ) from error
+    return config_path
+
+
+def _usual_keys(model: Model) -> dict[str, Any]:
+    blocked = _BLOCKED.get(shape_of(model)["model_type"], [])
+    return {
+        "mode": "QUANTIZE",
+        "scale_method": "maxabs_hw",
+        "blocklist": {"names": blocked, "types": []},
+    }
+
+
+def _check_config(config: IncConfig, origin: Path | None, generation: str) -> None:
+    preflight.check_method(config, generation)
+    if not config.needs_measurements:
+        raise OctavoError(f"{origin} has a scale method that needs no calibration. Serve with it.")
+    if config.observer != "maxabs" or not config.seperate_measure_files:
+        raise OctavoError(f"Remove observer and seperate_measure_files from {origin} to calibrate.")
+
+
+def _fill(
+    folder: Path,
+    settings: Settings,
+    model: Model,
+    prompts: dict[str, Prompt],
+    keys: dict[str, Any],
+    unify_to: int | None,
+) -> None:
+    measuring_keys = {
+        key: keys[key] for key in (*_MEASURING_KEYS, "dump_stats_path") if key in keys
+    }
+    (folder / "measure.json").write_text(json.dumps({"mode": "MEASURE"} | measuring_keys, indent=2))
+    measuring = _measuring_settings(settings, model, folder / "measure.json")
+    backend = HpuBackend(measuring, model, inspect_host())  # for its checks, before any wait
+    if backend.world_size != settings.tensor_parallel_size:
+        raise OctavoError("Calibrate with tensor parallelism only. Change --vllm-args.")
+
+    context = backend.arguments["max_model_len"]
+    reply_tokens = min(_REPLY_TOKENS, context // 2)
+    token_ids = tokenize(prompts, model, settings.chat_template, context - reply_tokens)
+    ends = frozenset(model.description.eos_token_ids)
+    sampling = Sampling(reply_tokens, temperature=0, stop_token_ids=ends)
+    generated = asyncio.run(generate(measuring, token_ids, sampling))
+
+    config = parse_config(keys, folder)
+    expert_parallel = bool(backend.arguments.get("enable_expert_parallel"))
+    finish_measurements(config, backend.world_size, unify_to, expert_parallel)
+    manifest = Manifest(
+        format=FORMAT,
+        model=settings.model,
+        shape=shape_of(model),
+        weights_digest=Weights(model.source.fetch_weights()).digest(),
+        device=backend.generation,
+        prompts=len(token_ids),
+        tokens=sum(map(len, token_ids)) + generated,
+    )
+    manifest_path(config.dump_stats_path).write_bytes(
+        msgspec.json.format(msgspec.json.encode(manifest))
+    )
+    for name in "quantize.json", "next.json":  # the first stays, as the way back to this run
+        (folder / name).write_text(json.dumps(keys, indent=2) + "\n")
+    for size in {backend.world_size, unify_to or backend.world_size}:
+        preflight.check_files(config, folder / "quantize.json", model, backend.generation, size)
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+
+
+def _measuring_settings(settings: Settings, model: Model, config_path: Path) -> Settings:
+    usual_context = min(_USUAL_CONTEXT, model.description.context_tokens or _USUAL_CONTEXT)
+    changes = {
+        "backend": "hpu",
+        "quant_config": config_path,
+        "kv_cache_dtype": "auto",
+        "max_model_len": settings.max_model_len or usual_context,
+        "gaudi_skip_warmup": True,  # INC would measure its dummy inputs
+    }
+    return MeasuringSettings(**settings.model_dump(exclude_unset=True) | changes)
+
+
+def finish_measurements(
+    config: IncConfig, world_size: int, unify_to: int | None, expert_parallel: bool
+) -> None:
+    """Verifies what INC wrote, fixes the cache's ranges, and adds files for fewer cards."""
+    remedy = "INC did not save its measurements: check the log above and the free disk space."
+    ranks = [read_ranges(pair, remedy) for pair in measurement_files(config, world_size)]
+    for nodes in ranks:
+        ranges.fix_cache_ranges(nodes)
+    for size in {world_size, unify_to or world_size}:
+        unified = ranges.unify(ranks, size, expert_parallel)
+        for rank, pair in enumerate(measurement_files(config, size)):
+            pair.write_ranges(unified[rank], rank)
