@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: serve test lint bench
+.PHONY: serve test test-vllm test-deploy test-images lint bench
 
 serve: .venv/has-server
 	$(BIN)/octavo serve $(MODEL) $(FLAGS)
@@ -11,13 +11,20 @@ serve: .venv/has-server
 test: .venv/has-tests
 	$(BIN)/pytest $(FLAGS)
 
+test-vllm: .venv/has-tests .venv-vllm/has-vllm
+	$(BIN)/pytest -m vllm --timeout 900 $(FLAGS)
+
+# Needs micromamba, Chromium, curl and openssl.
+test-deploy: .venv/has-tests .tools/has-tools
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest tests/deploy $(FLAGS)
+
 lint: .venv/has-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/has-tests
+bench: .venv/has-tests .venv-vllm/has-vllm
 	$(INSTALL) --quiet --editable ".[bench]"
 	$(BIN)/python benchmarks/compare.py $(MODEL) $(FLAGS)
 
@@ -30,4 +37,21 @@ bench: .venv/has-tests
 .venv/has-tests: .venv/has-server
 	$(INSTALL) --editable ".[test,lint]"
 	$(INSTALL) --no-deps optimum-intel
+	touch $@
+
+# For tests and benchmarks only. `paired` is the vLLM of Gaudi's plugin, which is read but not run.
+.venv-vllm/has-vllm: tests/vllm-requirements.txt
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/pip install --no-deps --requirement $< --editable .
+	.venv-vllm/bin/pip install --no-deps --no-compile --upgrade --target .venv-vllm/paired vllm==0.26.0
+	touch $@
+
+# conda-forge's Prometheus has no promtool, so that is unpacked from Debian's.
+.tools/has-tools: tests/deploy/environment.yml tests/deploy/requirements.txt
+	rm -rf .tools
+	micromamba create --yes --prefix $(CURDIR)/.tools --file tests/deploy/environment.yml
+	$(PYTHON) -m venv .tools/router
+	.tools/router/bin/pip install --requirement tests/deploy/requirements.txt
+	cd .tools && apt-get download prometheus && dpkg-deb --extract prometheus_*.deb debian
+	ln -s ../router/bin/vllm-router ../debian/usr/bin/promtool .tools/bin/
 	touch $@

@@ -352,8 +352,9 @@ def test_metrics_count_a_request(live):
     assert live.metric("vllm:cache_config_info") == 1
 
 
-def test_neither_process_holds_torch(live):
-    for process in live.worker, live.worker.parent():
+def test_only_vllm_holds_torch(live):
+    is_vllm = "--backend=vllm" in live.process.args
+    for process in live.worker.parent(), *([] if is_vllm else [live.worker]):
         assert not [area.path for area in process.memory_maps() if "/torch/" in area.path]
     assert not [area for area in live.worker.parent().memory_maps() if "llvmlite" in area.path]
 

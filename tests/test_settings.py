@@ -4,11 +4,14 @@ import os
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
+from octavo import cli
 from octavo.backends.plan import plan_resources
 from octavo.errors import OctavoError
 from octavo.host import Host, inspect_host
 from octavo.settings import Settings, flag_name, load_settings
+from octavo.vllm_flags import HINTS
 
 CLEAN = (
     "model: a/b\nport: 9000\nkv_cache_dtype: fp8_e5m2\nkv_cache_size: 2GiB\nrevision: '0123456'\n"
@@ -92,6 +95,44 @@ def test_every_setting_is_in_the_manual():
     assert [name for name in Settings.model_fields if f"`{flag_name(name)}`" not in manual] == [
         "model"
     ]
+
+
+def test_every_hint_for_a_vllm_flag_is_in_the_manual():
+    manual = (Path(__file__).parents[1] / "docs/from-vllm.md").read_text()
+    assert [name for name in HINTS if f"`{flag_name(name)}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("flag", "hint"),
+    [
+        ("--dtype=bfloat16", "Use --weights"),
+        ("--no-enable-prefix-caching", "always on"),
+        ("--tool-call-parser", "from the chat template"),
+        ("--enable-lora", "no LoRA"),
+    ],
+)
+def test_a_vllm_flag_gets_its_hint(flag, hint):
+    result = CliRunner().invoke(cli.serve, ["a", flag])
+    assert (result.exit_code, hint in result.output) == (2, True)
+
+
+def test_a_vllm_setting_gets_its_hint_in_other_spellings():
+    with pytest.raises(OctavoError, match=r"OCTAVO_GPU_MEMORY_UTILIZATION .* Use --kv-cache-size"):
+        load_settings({"model": "a"}, {"OCTAVO_GPU_MEMORY_UTILIZATION": "0.9"}, None)
+
+
+def test_numa_nodes_and_amx_are_reported(tmp_path):
+    for node in "node0", "node1":
+        (tmp_path / "sys/devices/system/node" / node).mkdir(parents=True)
+    (tmp_path / "proc").mkdir()
+    (tmp_path / "proc/cpuinfo").write_text("flags : avx2 amx_bf16 amx_tile amx_int8")
+    sizes = {"context_tokens": 64, "weight_bytes": 1, "token_bytes": 1, "block_tokens": 16}
+    reasons = plan_resources(
+        Settings(model="a"), inspect_host(tmp_path), threads=2, **sizes
+    ).reasons
+    assert "2 NUMA nodes: run a replica on each" in reasons["Threads"]
+    assert "the openvino and vllm back ends use it, and cpu does not" in reasons["AMX"]
+    assert "AMX" not in plan().reasons
 
 
 CGROUPS = {

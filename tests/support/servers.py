@@ -81,7 +81,7 @@ class Server:
             return self.http.get(path).status_code
 
     def wait_ready(self):
-        wait_for(lambda: self.status() == 200, 200)
+        wait_for(lambda: self.status() == 200, 600)
         return self
 
     def metric(self, name, **labels):

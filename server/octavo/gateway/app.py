@@ -8,7 +8,7 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 
-from octavo.gateway.api import chat, completions, responses, status, tokens
+from octavo.gateway.api import chat, completions, page, responses, status, tokens
 from octavo.gateway.failures import handle_failures
 from octavo.gateway.middleware import Gate
 from octavo.gateway.service import Service
@@ -27,7 +27,7 @@ def create_app(
 
     app = FastAPI(title="Octavo", version=version("octavo"), lifespan=lifespan, redoc_url=None)
     app.state.service = service
-    for module in completions, chat, responses, tokens, status:
+    for module in completions, chat, responses, tokens, status, page:
         app.include_router(module.router)
     handle_failures(app, service.metrics)
     settings = service.settings

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from octavo.errors import Unauthorized
 from octavo.gateway.failures import error_response
 
-OPEN_PATHS = frozenset({"/health", "/livez", "/metrics", "/docs", "/openapi.json"})
+OPEN_PATHS = frozenset({"/", "/health", "/livez", "/metrics", "/docs", "/openapi.json"})
 _SAFE_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 
 

@@ -1,15 +1,17 @@
 """Octavo's messages in vLLM's terms, and back."""
 
 import heapq
+import json
 
 from vllm.logprobs import Logprob
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-from octavo.constraints import grammar_source
-from octavo.messages import Delta, Request, Sampling, Score
+from octavo.constraints import JSON_LAYOUT
+from octavo.messages import Constraint, Delta, Request, Sampling, Score
 
 _LEAST_TOP_P = 1e-9  # vLLM refuses zero
+_IMPOSSIBLE = -9999.0  # for tokens that a grammar forbids: JSON has no infinity
 
 
 def sampling_params(sampling: Sampling) -> SamplingParams:
@@ -30,11 +32,20 @@ def sampling_params(sampling: Sampling) -> SamplingParams:
         ignore_eos=True,  # the gateway has put the model's end tokens among the stops
         logprobs=sampling.logprobs,
         prompt_logprobs=sampling.logprobs if sampling.score_prompt else None,
-        structured_outputs=constraint
-        and StructuredOutputsParams(grammar=grammar_source(constraint)),
+        structured_outputs=constraint and _structured(constraint),
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
     )
+
+
+def _structured(constraint: Constraint) -> StructuredOutputsParams:
+    if constraint.kind == "regex":
+        return StructuredOutputsParams(regex=constraint.source)
+    if constraint.kind == "grammar":
+        return StructuredOutputsParams(grammar=constraint.source)
+    schema = json.loads(constraint.source)
+    schema = schema if isinstance(schema, dict) else {"allOf": [schema]}  # it may be `true`
+    return StructuredOutputsParams(json=schema | {"x-guidance": JSON_LAYOUT})
 
 
 def delta_of(request: Request, output: RequestOutput) -> Delta:
@@ -58,7 +69,7 @@ def _scores(tokens: list[int], rows: list[dict[int, Logprob]], sampling: Samplin
     """Each of vLLM's rows has the token itself beside the best ones."""
     scores = []
     for token, row in zip(tokens, rows, strict=True):
-        logprobs = {other: entry.logprob for other, entry in row.items()}
+        logprobs = {other: max(entry.logprob, _IMPOSSIBLE) for other, entry in row.items()}
         best = heapq.nlargest(sampling.logprobs or 0, logprobs, key=logprobs.__getitem__)
         scores.append(Score(logprobs[token], best, [logprobs[other] for other in best]))
     return scores

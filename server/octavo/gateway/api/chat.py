@@ -40,6 +40,10 @@ class ChatRequest(SamplingFields, ConversationFields):
     modalities: list[Literal["text"]] = Field([], fail_fast=True)
     prediction: dict[str, Any] | None = None
     """Never changes the output."""
+    # vllm-router adds these to every request.
+    separate_reasoning: Literal[True] = True
+    stream_reasoning: Literal[True] = True
+    include_reasoning: Literal[True] = True
 
 
 class Chat:

@@ -100,6 +100,9 @@ class SamplingFields(CommonFields):
     skip_special_tokens: bool = True
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs | None = None
+    # vllm-router adds these to every request.
+    no_stop_trim: Literal[False] = False
+    return_hidden_states: Literal[False] = False
 
     @property
     def token_limit(self) -> int | None:

@@ -1,0 +1,142 @@
+"""The adapter on a real vLLM. The HTTP contract runs on it too, through the `live` fixture."""
+
+import ast
+import itertools
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import octavo.backends.vllm
+from octavo.errors import OctavoError
+from support import models
+from support.servers import FAULTS, VLLM_VENV, flags_of, is_gone, wait_for
+
+ADAPTER = Path(octavo.backends.vllm.__file__).parent
+PAIRED = VLLM_VENV / "paired"  # the source of the vLLM that Gaudi's plugin pairs with
+SHUT_DOWN_ONCE = ["load on cpu", "shutdown began", "shutdown finished"]
+
+
+def on_vllm(**arguments):
+    return flags_of(models.ON_VLLM | {"vllm_args": models.ON_VLLM["vllm_args"] | arguments})
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["stop", "lost"])
+def test_a_slow_shutdown_finishes_once_when_the_gateway_ends(serve, tmp_path, number):
+    notes = tmp_path / "notes"
+    server = serve(
+        *on_vllm(worker_cls="slow_worker.SlowWorker"),
+        "--weights-load-device=cpu",
+        model=models.SMOL,
+        environment={"PYTHONPATH": str(FAULTS), "WORKER_NOTES": str(notes)},
+    )
+    processes = [server.worker, *server.worker.children(recursive=True)]
+    listening = {
+        connection.laddr.ip.removeprefix("::ffff:")
+        for process in processes
+        for connection in process.net_connections("tcp")
+        if connection.status == "LISTEN"
+    }
+    assert listening <= {"127.0.0.1", "::1"}
+    assert server.complete().status_code == 200
+    os.killpg(server.process.pid, number)
+    wait_for(lambda: all(map(is_gone, processes)), 60)
+    assert notes.read_text().splitlines() == SHUT_DOWN_ONCE
+    assert server.process.wait(10) == (0 if number == signal.SIGTERM else -number)
+
+
+@pytest.mark.vllm
+def test_an_idle_engine_core_that_dies_takes_its_workers_along(serve):
+    server = serve(*on_vllm(), model=models.SMOL)
+    processes = [server.worker, *server.worker.children(recursive=True)]
+    next(process for process in processes if "EngineCore" in process.cmdline()[0]).kill()
+    wait_for(lambda: server.status() == 503)
+    wait_for(lambda: all(map(is_gone, processes)))
+    wait_for(lambda: "Restarting" in server.log)
+
+
+@pytest.mark.vllm
+def test_a_misspelled_engine_argument_is_named(serve):
+    server = serve(*on_vllm(enforce_eagre=True), model=models.SMOL, wait=False)
+    assert server.process.wait(120) == 1
+    assert "no engine argument enforce_eagre. Did you mean enforce_eager?" in server.log
+    assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"weights": "int8"}, "Drop --weights"),
+        ({"threads": 2}, "--threads needs --backend cpu or openvino"),
+        ({"gaudi_skip_warmup": True}, "--gaudi-skip-warmup needs --backend hpu"),
+        ({"max_model_len": 10**6}, "past the model's context"),
+        ({"vllm_args": {"--max-num-seqs": 2}}, "Use --max-num-seqs"),
+        ({"vllm_args": {"trust_remote_code": True}}, "cannot set trust_remote_code"),
+    ],
+)
+def test_settings_are_checked_without_vllm(backend_for, tiny, settings, message):
+    with pytest.raises(OctavoError, match=message):
+        backend_for(tiny(), load=False, backend="vllm", **settings)
+
+
+def test_a_missing_vllm_is_named(backend_for, tiny):
+    with pytest.raises(OctavoError, match="needs vLLM, which is not installed"):
+        backend_for(tiny(), load=False, backend="vllm").start()
+
+
+def type_errors(adapter, scratch):
+    """What mypy finds in the adapter when it reads the paired vLLM's real definitions."""
+    imported = re.findall(r"^from (vllm\S*) import", "".join(map(Path.read_text, adapter)), re.M)
+    behind = "vllm.config.*", "vllm.inputs.*", "vllm.engine.protocol", "vllm.v1.spec_decode.metrics"
+    config = scratch / "mypy.ini"
+    config.write_text(
+        f"[mypy]\nmypy_path = {PAIRED}\ncache_dir = {scratch}/cache\n"
+        "follow_imports = skip\nignore_missing_imports = True\n"
+        f"[mypy-{','.join({*imported, *behind})}]\n"
+        "follow_imports = silent\nignore_missing_imports = False\n"
+    )
+    command = [sys.executable, "-m", "mypy", f"--config-file={config}", *adapter]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=scratch)
+    assert done.returncode in (0, 1), done.stdout + done.stderr
+    return [line for line in done.stdout.splitlines() if ": error:" in line]
+
+
+@pytest.mark.vllm
+def test_the_calls_fit_the_paired_vllm(tmp_path):
+    adapter = [
+        Path(shutil.copy(ADAPTER / name, tmp_path)) for name in ("engine.py", "translate.py")
+    ]
+    assert type_errors(adapter, tmp_path) == []
+    # The check sees into each of vLLM's classes.
+    used = "disable_log_stats=", "min_p=", "cache_salt=", ".num_cached_tokens", ".kv_cache_usage"
+    used += ".num_gpu_blocks", ".load_config", ".num_accepted_tokens", ".dead_error", "timeout=self"
+    for path, text in itertools.product(adapter, used):
+        path.write_text(path.read_text().replace(text, re.sub(r"\w+", r"\g<0>X", text, count=1)))
+    assert len(type_errors(adapter, tmp_path)) == len(used)
+
+
+@pytest.mark.vllm
+def test_the_arguments_and_variables_exist_in_the_paired_vllm(backend_for, tiny):
+    backend = backend_for(
+        tiny(),
+        load=False,
+        backend="vllm",
+        kv_cache_size="1GiB",
+        max_model_len=64,
+        max_num_batched_tokens=64,
+    )
+    declared = {
+        node.target.id
+        for name in ("engine/arg_utils.py", "envs.py")
+        for node in ast.walk(ast.parse((PAIRED / "vllm" / name).read_text()))
+        if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name)
+    }
+    variables = [name for name in backend.environment if name.startswith("VLLM_")]
+    assert len(backend.arguments) == 6
+    assert {*backend.arguments, *variables} <= declared
