@@ -4,7 +4,6 @@ import json
 import math
 
 import pytest
-import safetensors.torch
 import torch
 from click.testing import CliRunner
 from neural_compressor.torch.algorithms.fp8_quant._core.scale_methods import round_scales_function
@@ -16,7 +15,9 @@ from octavo.errors import OctavoError
 from octavo.fidelity import sample_text
 from octavo.quality import measure
 from octavo.settings import Settings
-from support import models
+from support import fp8_checkpoints, models
+
+TOKENS = models.byte_tokenizer()(sample_text()).input_ids[:100]
 
 # A scale, then the exponents of: INC's on Gaudi 2, the plugin's on Gaudi 2, and both on Gaudi 3.
 ALIGNED = [
@@ -48,29 +49,9 @@ def test_aligned_scales(scale, second, converted, third):
         assert simulation.aligned_scale(tensor, generation) == 2.0**plugins
 
 
-def save_fp8(folder, static=True, **more):
-    """The tiny Llama in compressed-tensors' FP8 format."""
-    models.save("llama", folder)
-    tensors = safetensors.torch.load_file(folder / "model.safetensors")
-    for name in [name for name in tensors if name.endswith("_proj.weight")]:
-        magnitudes = tensors[name].abs()
-        scale = (magnitudes.max().reshape(1) if static else magnitudes.amax(1, keepdim=True)) / 448
-        tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
-        tensors[f"{name}_scale"] = scale
-        if static:
-            tensors[name.replace("weight", "input_scale")] = torch.tensor([8 / 448])
-    safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    fp8 = {"type": "float", "num_bits": 8}
-    group = {
-        "targets": ["Linear"],
-        "weights": fp8 | {"strategy": "tensor" if static else "channel", "dynamic": False},
-        "input_activations": fp8
-        | {"strategy": "tensor" if static else "token", "dynamic": not static},
-    }
-    quantization = {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
-    config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = quantization | {"ignore": ["lm_head"]} | more
-    (folder / "config.json").write_text(json.dumps(config))
+def save_fp8(folder, scheme="FP8", **more):
+    compressor = fp8_checkpoints.compress(network := models.build("llama"), TOKENS, scheme, **more)
+    compressor.update_config(models.save(network, folder))
     return folder
 
 
@@ -136,14 +117,13 @@ def test_a_checkpoint_is_measured_with_and_without_alignment(rows_of, tiny, tmp_
     assert 0 < own.kl < 0.02
     assert 0 < aligned.kl < 0.02
     assert own.kl != aligned.kl
-    tokens = models.byte_tokenizer()(sample_text()).input_ids[:100]
-    logits = torch.tensor(models.expected_logits(tiny(), tokens[:-1]))
-    loss = torch.nn.functional.cross_entropy(logits, torch.tensor(tokens[1:]))
+    logits = torch.tensor(models.expected_logits(tiny(), TOKENS[:-1]))
+    loss = torch.nn.functional.cross_entropy(logits, torch.tensor(TOKENS[1:]))
     assert reference.perplexity == pytest.approx(math.exp(loss), rel=0.05)
 
 
 def test_dynamic_scales_have_nothing_to_align(rows_of, tmp_path):
-    folder = save_fp8(tmp_path, static=False)
+    folder = save_fp8(tmp_path, "FP8_DYNAMIC")
     _, own = rows_of(folder, "gaudi2").values()
     assert 0 < own.kl < 0.02
     with pytest.raises(OctavoError, match="with static scales"):

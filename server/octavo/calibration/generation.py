@@ -1,4 +1,4 @@
-"""Runs prompts through a worker, and shuts it down in order: that is when INC writes its files."""
+"""Runs prompts through a worker, and shuts it down in order, so that INC completes its files."""
 
 import asyncio
 import signal

@@ -31,7 +31,10 @@ from octavo.settings import Settings
 
 _USUAL_CONTEXT = 2048
 _REPLY_TOKENS = 128  # decoding has kernels, and so ranges, of its own
+# Saving after each forward pass too keeps the work if vLLM's shutdown hangs or runs out of time.
+_MEASURE = {"mode": "MEASURE", "calibration_sample_interval": 1}
 _MEASURING_KEYS = (
+    "dump_stats_path",
     "allowlist",
     "blocklist",
     "whitelist",
@@ -110,10 +113,8 @@ def _fill(
     keys: dict[str, Any],
     unify_to: int | None,
 ) -> None:
-    measuring_keys = {
-        key: keys[key] for key in (*_MEASURING_KEYS, "dump_stats_path") if key in keys
-    }
-    (folder / "measure.json").write_text(json.dumps({"mode": "MEASURE"} | measuring_keys, indent=2))
+    kept = {key: value for key, value in keys.items() if key in _MEASURING_KEYS}
+    (folder / "measure.json").write_text(json.dumps(_MEASURE | kept, indent=2))
     measuring = _measuring_settings(settings, model, folder / "measure.json")
     backend = HpuBackend(measuring, model, inspect_host())  # for its checks, before any wait
     if backend.world_size != settings.tensor_parallel_size:

@@ -1,6 +1,6 @@
 """Stands in for vLLM on a card, in a real worker. $CARD may name a fault.
 
-Like the plugin, it has INC write the measurements only when it is shut down.
+It has INC measure and write only when it is shut down, so a missed shutdown leaves no files.
 """
 
 import json

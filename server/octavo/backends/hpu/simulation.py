@@ -29,6 +29,7 @@ logging.disable(logging.WARNING)  # torchao lists the GPU kernels that it cannot
 try:
     import safetensors.torch
     import torch
+    import torchao  # noqa: F401  (INC would import it later, with the warnings on)
     import transformers
     from neural_compressor.torch import quantization as inc
     from neural_compressor.torch.algorithms.fp8_quant._core.fp_utils import get_fullscale
