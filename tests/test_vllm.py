@@ -31,7 +31,7 @@ def on_vllm(**arguments):
 def test_a_slow_shutdown_finishes_once_when_the_gateway_ends(serve, tmp_path, number):
     notes = tmp_path / "notes"
     server = serve(
-        *on_vllm(worker_cls="slow_worker.SlowWorker"),
+        *on_vllm(worker_cls="slow_worker.SlowWorker", scheduler_cls="slow_worker.DeafScheduler"),
         "--weights-load-device=cpu",
         model=models.SMOL,
         environment={"PYTHONPATH": str(FAULTS), "WORKER_NOTES": str(notes)},
@@ -45,9 +45,11 @@ def test_a_slow_shutdown_finishes_once_when_the_gateway_ends(serve, tmp_path, nu
     }
     assert listening <= {"127.0.0.1", "::1"}
     assert server.complete().status_code == 200
+    server.wait_running(0)
     os.killpg(server.process.pid, number)
     wait_for(lambda: all(map(is_gone, processes)), 60)
     assert notes.read_text().splitlines() == SHUT_DOWN_ONCE
+    assert "Traceback" not in server.log
     assert server.process.wait(10) == (0 if number == signal.SIGTERM else -number)
 
 
@@ -93,7 +95,14 @@ def test_a_missing_vllm_is_named(backend_for, tiny):
 def type_errors(adapter, scratch):
     """What mypy finds in the adapter when it reads the paired vLLM's real definitions."""
     imported = re.findall(r"^from (vllm\S*) import", "".join(map(Path.read_text, adapter)), re.M)
-    behind = "vllm.config.*", "vllm.inputs.*", "vllm.engine.protocol", "vllm.v1.spec_decode.metrics"
+    behind = (
+        "vllm.config.*",
+        "vllm.inputs.*",
+        "vllm.engine.protocol",
+        "vllm.v1.engine.core_client",
+        "vllm.v1.spec_decode.metrics",
+    )
+    behind += "msgspec.*", "pydantic.*", "vllm.v1.serial_utils"  # its classes build on these
     config = scratch / "mypy.ini"
     config.write_text(
         f"[mypy]\nmypy_path = {PAIRED}\ncache_dir = {scratch}/cache\n"
@@ -115,7 +124,14 @@ def test_the_calls_fit_the_paired_vllm(tmp_path):
     assert type_errors(adapter, tmp_path) == []
     # The check sees into each of vLLM's classes.
     used = "disable_log_stats=", "min_p=", "cache_salt=", ".num_cached_tokens", ".kv_cache_usage"
-    used += ".num_gpu_blocks", ".load_config", ".num_accepted_tokens", ".dead_error", "timeout=self"
+    used += (
+        ".num_gpu_blocks",
+        ".load_config",
+        ".num_accepted_tokens",
+        ".dead_error",
+        "timeout=timeout_s",
+        ".abort_requests_async",
+    )
     for path, text in itertools.product(adapter, used):
         path.write_text(path.read_text().replace(text, re.sub(r"\w+", r"\g<0>X", text, count=1)))
     assert len(type_errors(adapter, tmp_path)) == len(used)

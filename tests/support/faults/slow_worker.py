@@ -1,12 +1,26 @@
-"""A vLLM worker that, like one that saves FP8 measurements, is slow to shut down."""
+"""Parts for vLLM that make its shutdown hard."""
 
 import os
+import signal
+import threading
 import time
 
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
+class DeafScheduler(Scheduler):
+    """Sends the engine core's SIGTERM to another thread, so that its idle loop sleeps on."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
 class SlowWorker(CPUWorker):
+    """Like one that saves FP8 measurements."""
+
     def load_model(self, *arguments, **options):
         _note(f"load on {self.vllm_config.load_config.device}")
         super().load_model(*arguments, **options)

@@ -25,6 +25,7 @@ from octavo.messages import Capacity, Delta, Report, Request, Stats
 log = logging.getLogger(__name__)
 
 _LISTEN_S = 0.005  # the longest that a new request or an abort waits to be passed on
+_WAKE_S = 1
 _OnStep = Callable[[SchedulerStats | None, IterationStats | None], None]
 
 
@@ -54,7 +55,8 @@ class _StepListener(StatLoggerBase):  # type: ignore[misc]
         self,
         scheduler_stats: SchedulerStats | None,
         iteration_stats: IterationStats | None,
-        **_: object,
+        mm_cache_stats: object = None,
+        engine_idx: int = 0,
     ) -> None:
         self._on_step(scheduler_stats, iteration_stats)
 
@@ -109,7 +111,23 @@ class VllmEngine:
         return report
 
     def shutdown(self) -> None:
-        self._llm.shutdown(timeout=self._shutdown_timeout_s)
+        timeout_s, started = self._shutdown_timeout_s, self._loop.time()
+        if handler := self._llm.output_handler:
+            handler.cancel()  # or it would report the core's exit as a failure
+        waking = self._loop.create_task(self._keep_waking())
+        self._loop.run_until_complete(
+            asyncio.to_thread(lambda: self._llm.shutdown(timeout=timeout_s))
+        )
+        waking.cancel()
+        if self._loop.time() - started >= timeout_s:
+            raise TimeoutError(f"vLLM was killed, since it did not shut down in {timeout_s} s.")
+
+    async def _keep_waking(self) -> None:
+        """An idle engine core can sleep through its SIGTERM. Any message makes it notice."""
+        with contextlib.suppress(Exception):  # it has gone
+            while True:
+                await asyncio.sleep(_WAKE_S)
+                await self._llm.engine_core.abort_requests_async(["no such request"])
 
     async def _listen(self) -> None:
         with contextlib.suppress(TimeoutError):

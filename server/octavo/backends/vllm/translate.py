@@ -2,6 +2,7 @@
 
 import heapq
 import json
+from collections.abc import Iterable
 
 from vllm.logprobs import Logprob
 from vllm.outputs import RequestOutput
@@ -9,6 +10,8 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOu
 
 from octavo.constraints import JSON_LAYOUT
 from octavo.messages import Constraint, Delta, Request, Sampling, Score
+
+_Row = dict[int, Logprob]
 
 _LEAST_TOP_P = 1e-9  # vLLM refuses zero
 _IMPOSSIBLE = -9999.0  # for tokens that a grammar forbids: JSON has no infinity
@@ -65,10 +68,11 @@ def delta_of(request: Request, output: RequestOutput) -> Delta:
     return delta
 
 
-def _scores(tokens: list[int], rows: list[dict[int, Logprob]], sampling: Sampling) -> list[Score]:
+def _scores(tokens: list[int], rows: Iterable[_Row | None], sampling: Sampling) -> list[Score]:
     """Each of vLLM's rows has the token itself beside the best ones."""
     scores = []
     for token, row in zip(tokens, rows, strict=True):
+        assert row
         logprobs = {other: max(entry.logprob, _IMPOSSIBLE) for other, entry in row.items()}
         best = heapq.nlargest(sampling.logprobs or 0, logprobs, key=logprobs.__getitem__)
         scores.append(Score(logprobs[token], best, [logprobs[other] for other in best]))
