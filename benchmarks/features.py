@@ -8,15 +8,13 @@ compares a feature with the plain runs just before and after it.
 """
 
 import argparse
-import json
 import random
 import statistics
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 from load import passage
-from servers import octavo_command, running
+from servers import octavo_command, post, running
 
 TOKENS = 48
 _ENTRY = {
@@ -71,11 +69,7 @@ def tokens_per_s(port: int, users: int, path: str, fields: dict) -> float:
             RESPONSES: {"input": text, "max_output_tokens": TOKENS},
         }
         body = shapes[path] | {"stream": True, "ignore_eos": True, "temperature": 0.8} | fields
-        headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{port}{path}", json.dumps(body).encode(), headers
-        )
-        with urllib.request.urlopen(request) as response:
+        with post(port, path, body) as response:
             reply = response.read()
         if b'"length"' not in reply and b"response.incomplete" not in reply:
             raise SystemExit(f"a reply was cut short: {reply[-300:]!r}")

@@ -1,6 +1,8 @@
-"""Starts a server on loopback for the length of a benchmark."""
+"""Starts a server on loopback for the length of a benchmark, and talks to it."""
 
 import contextlib
+import http.client
+import json
 import shlex
 import socket
 import subprocess
@@ -36,6 +38,11 @@ def running(command: str) -> Iterator[tuple[int, subprocess.Popen]]:
         finally:
             process.terminate()
             process.wait()
+
+
+def post(port: int, path: str, body: dict) -> http.client.HTTPResponse:
+    url, headers = f"http://127.0.0.1:{port}{path}", {"Content-Type": "application/json"}
+    return urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers))
 
 
 def _answers(port: int) -> bool:

@@ -9,9 +9,12 @@ from hypothesis import settings as hypothesis_settings
 
 import octavo.backends.openvino  # noqa: F401  (turns usage reports off before anything imports OpenVINO)
 from octavo.backends.choice import choose_backend
+from octavo.engine.draft_model import DraftModel
+from octavo.engine.engine import PagedEngine
+from octavo.engine.grammar import GrammarCompiler
 from octavo.models import store
 from octavo.settings import Settings
-from support import models, servers
+from support import executors, models, servers
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 hypothesis_settings.register_profile(
@@ -50,6 +53,37 @@ def backend_for(cache_dir):
             settings = {"cache_dir": cache_dir, "max_num_seqs": 8} | settings
             backend = choose_backend(Settings(model=str(model), **settings))
             return backend.load() if load else backend
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def make_engine(tiny, backend_for):
+    """On `cpu`. `guesser` is "lookup", or the family of a draft model."""
+
+    @functools.cache
+    def parts(family, weights, cache, threads, _role):
+        options = {"weights": weights, "kv_cache_dtype": cache, "threads": threads}
+        executor = backend_for(tiny(family), **options).executor
+        tokenizer = backend_for(tiny(family), load=False).model.tokenizer_file
+        return executor, GrammarCompiler(tokenizer, models.VOCAB, [models.EOS])
+
+    def make(model=executors.USUAL, threads=2, blocks=200, budget=192, running=8, guesser=None):
+        executor, grammars = parts(*model, threads, "served")  # full of earlier tests' leavings
+        executor.block_count = blocks
+        sizes, draft = {"vocab_size": models.VOCAB, "hidden_size": 128}, None
+        if guesser not in (None, "lookup"):
+            small, _ = parts(guesser, "bf16" if guesser == "llama" else "int8", "int8", 1, "draft")
+            draft = DraftModel(small, own_vocab_size=models.VOCAB - 3, max_len=512, **sizes)
+        return PagedEngine(
+            executor,
+            grammars,
+            max_model_len=2048,
+            max_running=running,
+            step_tokens=budget,
+            speculator=guesser and executors.EagerSpeculator(draft),
+            **sizes,
+        )
 
     return make
 

@@ -1,59 +1,17 @@
 """The engine on the `cpu` back end: nothing that it does for speed changes a single bit."""
 
-import functools
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from octavo.engine.engine import PagedEngine
-from octavo.engine.grammar import GrammarCompiler
-from octavo.engine.speculation import PromptLookup
+from octavo.engine.clock import StepClock
+from octavo.engine.interfaces import Run
+from octavo.engine.sequence import Sequence
 from octavo.messages import Constraint, Request, Sampling
 from support import models
 from support.executors import joined, run_engine
 from support.models import TOKENS
-
-
-class EagerLookup(PromptLookup):
-    """Takes every row to be free, so that it drafts whatever the clock says."""
-
-    def record_step(self, seconds, rows, sequences):
-        super().record_step(1e-3, 1000, 0)
-        super().record_step(1.0, sequences, sequences)
-
-
-@pytest.fixture(scope="module")
-def make_engine(tiny, backend_for):
-    @functools.cache
-    def parts(family, weights, cache, threads):
-        options = {"weights": weights, "kv_cache_dtype": cache, "threads": threads}
-        executor = backend_for(tiny(family), **options).executor
-        tokenizer = backend_for(tiny(family), load=False).model.tokenizer_file
-        return executor, GrammarCompiler(tokenizer, models.VOCAB, [models.EOS])
-
-    def make(
-        model=("llama", "int8", "fp8_e4m3"),
-        threads=2,
-        blocks=200,
-        budget=192,
-        running=8,
-        lookup=False,
-    ):
-        executor, grammars = parts(*model, threads)  # its cache is full of earlier tests' leavings
-        executor.block_count = blocks
-        return PagedEngine(
-            executor,
-            grammars,
-            vocab_size=models.VOCAB,
-            max_model_len=512,
-            max_running=running,
-            step_tokens=budget,
-            lookup=EagerLookup() if lookup else None,
-        )
-
-    return make
 
 
 samplings = st.builds(
@@ -94,7 +52,7 @@ prompts = st.builds(
             "blocks": st.sampled_from([13, 16, 200]),
             "budget": st.sampled_from([3, 17, 64, 192]),
             "running": st.sampled_from([2, 8]),
-            "lookup": st.booleans(),
+            "guesser": st.sampled_from([None, "lookup", "llama", "qwen3"]),
         }
     ),
 )
@@ -112,11 +70,12 @@ def test_results_do_not_depend_on_company(make_engine, model, work, aborts, crow
             ) + [True]
 
 
-def test_preemption_reuse_and_drafts_together_change_nothing(make_engine):
+@pytest.mark.parametrize("guesser", ["lookup", "llama"])
+def test_preemption_reuse_and_drafts_together_change_nothing(make_engine, guesser):
     """The property above, in one case where all three are known to happen."""
     sampling = Sampling(90, temperature=0.2, seed=1, logprobs=3, frequency_penalty=-0.3)
     arrivals = [(0, Request(n, [*TOKENS[:50], n], sampling)) for n in range(4)]
-    together, stats = run_engine(make_engine(blocks=14, budget=20, lookup=True), arrivals)
+    together, stats = run_engine(make_engine(blocks=14, budget=20, guesser=guesser), arrivals)
     accepted, drafted = (
         sum(getattr(s, name) for s in stats) for name in ("accepted_tokens", "draft_tokens")
     )
@@ -126,6 +85,18 @@ def test_preemption_reuse_and_drafts_together_change_nothing(make_engine):
     for _, request in arrivals:
         alone, _ = run_engine(make_engine(), [(0, request)])
         assert joined(together[request.id], "scores") == joined(alone[request.id], "scores")
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_a_long_context_gives_the_same_bits_however_it_is_shared_out(make_engine, family):
+    """Many threads take a sequence's segments apart. Mistral's window hides whole segments."""
+    request = Request(0, (TOKENS * 11)[:1530], Sampling(12, seed=1, logprobs=2))
+    model = family, "int8", "fp8_e4m3"
+    alone, *others = (
+        joined(run_engine(make_engine(model, **options), [(0, request)])[0][0], "scores")
+        for options in ({"threads": 1}, {"threads": 5, "budget": 5}, {"guesser": "lookup"})
+    )
+    assert others == [alone, alone]
 
 
 def test_a_salt_keeps_prefixes_apart(make_engine):
@@ -176,13 +147,13 @@ def test_a_bad_grammar_fails_only_its_request(make_engine):
     assert [deltas[n][-1].finish_reason for n in range(2)] == ["error", "length"]
 
 
-@pytest.mark.parametrize(("step_s", "drafts"), [(0.020, True), (0.002, False)])
-def test_lookup_drafts_only_when_rows_are_cheap(make_engine, step_s, drafts):
-    engine = make_engine()
-    engine.add(Request(0, [1, 2, 3] * 9, Sampling(50, logit_bias={1: 100})))
-    engine.step()
-    lookup, running = PromptLookup(), engine._scheduler.running
-    lookup.record_step(0.1, 100, 1)
-    lookup.record_step(step_s, 1, 1)
-    lookup.propose(running)
-    assert running[0].drafts[:3] == ([2, 3, 1] if drafts else [])
+@pytest.mark.parametrize(("position", "rows"), [(0, 100), (2880, 48), (20_000, 24)])
+def test_steps_shrink_as_a_prompt_deepens_beside_a_stream(position, rows):
+    clock = StepClock(hidden_size=960)
+    clock.record([Run([0], 0, [], range(1))], 0.012)
+    clock.record([Run([0] * 100, 0, [], range(0))], 0.158)
+    stream, prompt = (Sequence(Request(0, [0] * n, Sampling(9)), 16) for n in (1, 30_000))
+    stream.tokens.append(0)
+    stream.computed, prompt.computed = 1, position
+    assert clock.budget([stream, prompt], 192) == rows
+    assert clock.budget([prompt], 192) == 192

@@ -27,7 +27,7 @@ def plain_distribution(temperature, top_k, top_p, min_p):
 )
 def test_draws_follow_the_distribution(filters):
     (row := Row(len(LOGITS))).load(LOGITS)
-    draws = [row.draw(*filters, seed=n % 7, position=n // 7) for n in range(30_000)]
+    draws = [row.draw(*filters, seed=n % 7, position=n // 7)[0] for n in range(30_000)]
     counts, expected = (
         np.bincount(draws, minlength=len(LOGITS)),
         plain_distribution(*filters) * 30_000,
@@ -48,8 +48,8 @@ def test_ranking_and_greedy_break_ties_by_id(values, count):
     assert [score.logprob, *score.top_logprobs] == pytest.approx(
         expected[[0, *score.top_ids]], abs=1e-4
     )
-    assert row.draw(0, 0, 1, 0, 0, 0) == logits.argmax()
-    assert logits[row.draw(1, 0, 0, 0, 0, 0)] == logits.max()  # top_p of zero keeps the best
+    assert row.draw(0, 0, 1, 0, 0, 0)[0] == logits.argmax()
+    assert logits[row.draw(1, 0, 0, 0, 0, 0)[0]] == logits.max()  # top_p of zero keeps the best
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])

@@ -24,6 +24,7 @@ class Plan:
 class Resources:
     block_count: int
     max_model_len: int
+    total_bytes: int  # of weights and cache
     reasons: dict[str, str]
 
 
@@ -49,22 +50,28 @@ def plan_resources(
     weight_bytes: int,
     token_bytes: int,
     block_tokens: int,
+    block_count: int | None = None,
 ) -> Resources:
-    """Threads, cache size and context for a back end that runs on this host's memory."""
+    """Cache size and context on this host's memory. A draft model is told its `block_count`."""
     wanted = wanted_context(settings, context_tokens)
 
     block_bytes = block_tokens * token_bytes
     context_bytes = -(-wanted // block_tokens) * block_bytes
     room = host.memory_bytes - weight_bytes - _WORKING_BYTES
     memory = f"{size_text(host.memory_bytes)} ({host.memory_reason})"
-    if room < (settings.kv_cache_size or block_bytes):
-        cache = f", --kv-cache-size {size_text(size)}" if (size := settings.kv_cache_size) else ""
+    size = block_count * block_bytes if block_count else settings.kv_cache_size
+    if room < (size or block_bytes):
+        cache = (
+            f", {'a cache of' if block_count else '--kv-cache-size'} {size_text(size)}"
+            if size
+            else ""
+        )
         raise OctavoError(
             f"Too little memory: {memory} cannot hold {size_text(weight_bytes)} of weights{cache} "
             f"and {size_text(_WORKING_BYTES)} to work in."
         )
     usual = min(_USUAL_CACHE_BYTES, room // 2, settings.max_num_seqs * context_bytes)
-    cache_bytes = settings.kv_cache_size or max(usual, min(context_bytes, room))
+    cache_bytes = size or max(usual, min(context_bytes, room))
 
     capacity = cache_bytes // block_bytes * block_tokens
     context = "from --max-model-len" if settings.max_model_len else "the model's context"
@@ -90,4 +97,4 @@ def plan_resources(
     }
     if host.has_amx:
         reasons["AMX"] = "this CPU has it; the openvino and vllm back ends use it, and cpu does not"
-    return Resources(capacity // block_tokens, max_model_len, reasons)
+    return Resources(capacity // block_tokens, max_model_len, weight_bytes + cache_bytes, reasons)

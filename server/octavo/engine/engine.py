@@ -6,12 +6,13 @@ from concurrent.futures import Future
 
 import numpy as np
 
+from octavo.engine.clock import StepClock
 from octavo.engine.grammar import Grammar, GrammarCompiler, GrammarError
 from octavo.engine.interfaces import Batch, Executor, Logits, Run
-from octavo.engine.sampler import NonFiniteLogits, Row, Sampler
+from octavo.engine.sampler import NonFiniteLogits, Row
 from octavo.engine.scheduler import Scheduler
 from octavo.engine.sequence import Sequence
-from octavo.engine.speculation import PromptLookup
+from octavo.engine.speculation import Speculator
 from octavo.messages import Capacity, Delta, Report, Request, Stats
 
 _COMPILE_POLL_S = 0.005
@@ -29,16 +30,18 @@ class PagedEngine:
         grammars: GrammarCompiler,
         *,
         vocab_size: int,
+        hidden_size: int,
         max_model_len: int,
         max_running: int,
         step_tokens: int,
-        lookup: PromptLookup | None,
+        speculator: Speculator | None,
     ) -> None:
         self.capacity = Capacity(max_model_len, executor.block_tokens, executor.block_count)
         self._executor, self._grammars, self._step_tokens = executor, grammars, step_tokens
         self._scheduler = Scheduler(executor.block_tokens, executor.block_count, max_running)
-        self._row, self._lookup, self._counts = Row(vocab_size), lookup, Stats()
-        self._live: dict[int, tuple[Sequence, Sampler]] = {}
+        self._clock, self._speculator = StepClock(hidden_size), speculator
+        self._row, self._counts = Row(vocab_size), Stats()
+        self._live: dict[int, Sequence] = {}
         self._compiling: dict[int, tuple[Request, Future[Grammar]]] = {}
 
     def add(self, request: Request) -> None:
@@ -51,38 +54,46 @@ class PagedEngine:
         if request_id in self._compiling:
             self._compiling.pop(request_id)[1].cancel()
         elif request_id in self._live:
-            self._scheduler.remove(self._live.pop(request_id)[0])
+            self._scheduler.remove(self._live.pop(request_id))
 
     def has_work(self) -> bool:
         return bool(self._live or self._compiling)
 
     def step(self) -> Report:
-        deltas = self._collect_grammars()
-        if self._lookup:
-            self._lookup.propose(self._scheduler.running)
-        if scheduled := self._scheduler.schedule(self._step_tokens):
-            runs = [run for _, run in scheduled]
-            batch, started = Batch.of(runs, self._executor.block_tokens), time.perf_counter()
-            logits = self._executor.forward(batch)
-            if self._lookup:
-                self._lookup.record_step(
-                    time.perf_counter() - started, len(batch.token_ids), len(runs)
-                )
-            ends = np.cumsum([len(run.wanted) for run in runs]).tolist()
-            for (sequence, run), end in zip(scheduled, ends, strict=True):
-                delta = self._settle(sequence, run, logits[end - len(run.wanted) : end])
-                if delta.finish_reason:
-                    self.abort(sequence.id)
-                if run.wanted:
-                    deltas.append(delta)
+        deltas, scheduler = self._collect_grammars(), self._scheduler
+        scheduler.make_room()
+        if self._speculator:
+            self._speculator.propose(scheduler.running, self._clock, scheduler.extend)
+        if scheduled := scheduler.schedule(
+            self._clock.budget(scheduler.running, self._step_tokens)
+        ):
+            deltas += self._compute(scheduled)
         return Report(deltas, self._take_stats())
 
     def shutdown(self) -> None:
         self._executor.shutdown()
+        if self._speculator and self._speculator.draft_model:
+            self._speculator.draft_model.executor.shutdown()
+
+    def _compute(self, scheduled: list[tuple[Sequence, Run]]) -> list[Delta]:
+        runs, deltas = [run for _, run in scheduled], []
+        batch, started = Batch.of(runs, self._executor.block_tokens), time.perf_counter()
+        logits = self._executor.forward(batch)
+        self._clock.record(runs, seconds := time.perf_counter() - started)
+        ends = np.cumsum([len(run.wanted) for run in runs]).tolist()
+        for (sequence, run), end in zip(scheduled, ends, strict=True):
+            delta = self._settle(sequence, run, logits[end - len(run.wanted) : end])
+            if delta.finish_reason:
+                self.abort(sequence.id)
+            if run.wanted:
+                deltas.append(delta)
+        if self._speculator:
+            new_tokens = sum(len(delta.token_ids) for delta in deltas)
+            self._speculator.record(seconds, len(runs), len(batch.token_ids), new_tokens)
+        return deltas
 
     def _enqueue(self, request: Request, grammar: Grammar | None = None) -> None:
-        sequence = Sequence(request, self._executor.block_tokens)
-        self._live[request.id] = sequence, Sampler(request, grammar)
+        self._live[request.id] = sequence = Sequence(request, self._executor.block_tokens, grammar)
         self._scheduler.waiting.append(sequence)
 
     def _collect_grammars(self) -> list[Delta]:
@@ -133,7 +144,7 @@ class PagedEngine:
             sequence.unscored += 1
             return True
         if sampling.max_tokens:
-            token = self._live[sequence.id][1].choose(self._row)
+            token = sequence.sampler.choose(self._row)
             sequence.tokens.append(token)
             delta.token_ids.append(token)
             if score:

@@ -1,5 +1,6 @@
 """Constrained output, through llguidance."""
 
+import copy
 import functools
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -33,6 +34,11 @@ class Grammar:
             self._mask_is_current = True
             self._check()
         return self._mask
+
+    def fork(self) -> "Grammar":
+        other = copy.copy(self)
+        other._matcher, other._mask = self._matcher.deep_copy(), self._mask.copy()
+        return other
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)

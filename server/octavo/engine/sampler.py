@@ -1,5 +1,6 @@
 """From a row of logits to a token and its score."""
 
+import copy
 import secrets
 from collections.abc import Callable
 
@@ -29,7 +30,7 @@ class Row:
             self.values.reshape(chunks, LANES),
             np.empty(chunks, np.float32),
             np.empty(chunks, np.float32),
-            np.empty(vocab_size, np.int64),
+            np.empty(vocab_size + 1, np.int64),
         )
 
     def load(self, logits: Logits) -> None:
@@ -45,7 +46,8 @@ class Row:
 
     def draw(
         self, temperature: float, top_k: int, top_p: float, min_p: float, seed: int, position: int
-    ) -> int:
+    ) -> tuple[int, float]:
+        """A token, and its lead over the runner-up."""
         temperature = 0.0 if temperature < _GREEDY_BELOW else float(temperature)
         top_k = top_k if top_k < self.vocab_size else 0
         return kernels.draw(
@@ -60,6 +62,7 @@ class Sampler:
         self._sampling = sampling = request.sampling
         self._grammar = grammar
         self.seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
+        self.lead = 0.0  # of the latest choice
         self._generated = 0
         self._bias_ids = np.array(list(sampling.logit_bias), np.int64)
         self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
@@ -69,6 +72,13 @@ class Sampler:
         # Each distinct token that penalties apply to, and how often it has been generated.
         self._seen = np.unique(request.prompt if sampling.repetition_penalty != 1 else [0])
         self._counts = np.zeros(len(self._seen), np.float32)
+
+    def fork(self) -> "Sampler":
+        """For guessing ahead: it has the same luck, and its choices leave this one as it is."""
+        other = copy.copy(self)
+        other._counts = self._counts.copy()
+        other._grammar = self._grammar and self._grammar.fork()
+        return other
 
     def choose(self, row: Row) -> int:
         sampling, values = self._sampling, row.values
@@ -81,7 +91,7 @@ class Sampler:
         if self._grammar:
             kernels.apply_mask(values, self._grammar.allowed_tokens())
         filters = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
-        token = row.draw(*filters, self.seed, self._generated)
+        token, self.lead = row.draw(*filters, self.seed, self._generated)
         self._generated += 1
         if self._penalized:
             self._count(token)

@@ -123,22 +123,25 @@ def _mix(state: Any) -> Any:
 
 
 @kernel
-def _pick(row: Floats, masses: Floats, peak: Any, slope: Any, floor: Any, left: float) -> Any:
-    """The token at which the running mass passes `left`; the last one, if rounding falls short."""
-    chunk = token = 0
-    for candidate in range(len(row)):
-        if masses[candidate] > 0:
-            chunk = candidate
-            if left < masses[chunk]:
-                break
-            left -= masses[chunk]
-    for lane in range(LANES):
-        if row[chunk, lane] >= floor:
-            token = chunk * LANES + lane
-            left -= math.exp((row[chunk, lane] - peak) * slope / _LOG2_E)
-            if left < 0:
-                break
-    return token
+def _race(row: Floats, peaks: Floats, peak: Any, slope: Any, floor: Any, state: Any) -> Any:
+    """Each token that reaches `floor` takes an exponential time, at a rate of its weight. The first
+    home is a fair draw. Returns it, and the runner-up's time divided by its own."""
+    winner, first, second = 0, np.inf, np.inf
+    for chunk in range(len(row)):
+        if peaks[chunk] >= floor:
+            # A time is at least its uniform number over the chunk's best rate, so most lose unseen.
+            fastest = math.exp((peaks[chunk] - peak) * slope)
+            for lane in range(LANES):
+                if row[chunk, lane] >= floor:
+                    token = chunk * LANES + lane
+                    bits = _mix(state + np.uint64(token) * _GOLDEN) >> np.uint64(12)
+                    uniform = (np.int64(bits) + 0.5) * 2.0**-52
+                    if uniform < second * fastest:
+                        time = -math.log1p(-uniform) * math.exp((peak - row[chunk, lane]) * slope)
+                        second = min(second, max(first, time))
+                        if time < first:
+                            winner, first = token, time
+    return winner, second / first
 
 
 @entry
@@ -153,29 +156,32 @@ def draw(
     min_p: float,
     seed: int,
     position: int,
-) -> int:
-    """Sample a token. The result depends only on the row, the settings, `seed` and `position`."""
+) -> tuple[int, float]:
+    """A token, and its lead: how far its logit could fall, over the temperature, and still win.
+
+    Each token's luck depends only on `seed` and `position`. So the result is repeatable, and a
+    draft model with similar logits tends to draw the same token.
+    """
     peak = _find_peaks(row, peaks)
     if temperature == 0:
-        _keep_best(row, peaks, heap, 1)
-        return int(heap[0])
-    slope = np.float32(_LOG2_E / temperature)
+        second = _keep_best(row, peaks, heap, 2)
+        return int(heap[1]), float(peak - second)
     floor = np.float32(peak + temperature * math.log(max(min_p, 1e-18)))
     if top_k:
         floor = max(floor, _keep_best(row, peaks, heap, top_k))
-    mass = _weigh(row, peaks, peak, slope, floor, masses)
-    nucleus, state = top_p * mass, _mix(_mix(np.uint64(seed)) + np.uint64(position))
+    slope, state = (
+        np.float32(_LOG2_E / temperature),
+        _mix(_mix(np.uint64(seed)) + np.uint64(position)),
+    )
+    nucleus = top_p * _weigh(row, peaks, peak, slope, floor, masses) if top_p < 1 else np.inf
     # Rejection stands in for a sort: a token is in the nucleus if those above it hold under top_p.
-    # If it is not, neither is any token below it, and what remains has the right proportions.
+    # If it is not, neither is any token below it, and the race is run again without them.
     while True:
-        state = _mix(state)
-        token = _pick(row, masses, peak, slope, floor, mass * (state >> np.uint64(11)) * 2.0**-53)
-        if top_p >= 1:
-            return int(token)
+        token, ratio = _race(row, peaks, peak, 1 / temperature, floor, state)
         floor = np.nextafter(row[token // LANES, token % LANES], np.float32(np.inf))
-        mass = _weigh(row, peaks, peak, slope, floor, masses)
+        mass = _weigh(row, peaks, peak, slope, floor, masses) if top_p < 1 else 0.0
         if mass < nucleus or mass == 0:
-            return int(token)
+            return int(token), math.log(ratio)
 
 
 ENTRIES = copy_finite, apply_mask, rank, draw

@@ -17,9 +17,12 @@ class Scheduler:
         self.preemptions = 0
         self._block_tokens, self._max_running = block_tokens, max_running
 
-    def schedule(self, budget: int) -> list[tuple[Sequence, Run]]:
+    def make_room(self) -> None:
+        """Settles which sequences run in this step."""
         if self._grow():
             self._admit()
+
+    def schedule(self, budget: int) -> list[tuple[Sequence, Run]]:
         runs, scored_rows = [], SCORED_ROWS
         for sequence, share in self._share(budget):
             start = sequence.computed
@@ -27,6 +30,8 @@ class Scheduler:
             if sequence.is_scoring:
                 end = min(end, sequence.unscored + scored_rows)
                 scored_rows -= max(0, end - sequence.unscored)
+            if not self.extend(sequence, len(sequence.tokens) + len(sequence.drafts)):
+                sequence.drafts = []
             tokens = sequence.tokens[start:end] + sequence.drafts[: max(0, share - sequence.gap)]
             if tokens:
                 wanted = range(sequence.first_needed - start, len(tokens))
@@ -47,7 +52,8 @@ class Scheduler:
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._block_tokens)
 
-    def _extend(self, sequence: Sequence, tokens: int) -> bool:
+    def extend(self, sequence: Sequence, tokens: int) -> bool:
+        """Gives it blocks for so many tokens, if that many are free."""
         if (missing := self._blocks_for(tokens) - len(sequence.blocks)) <= 0:
             return True
         sequence.blocks += (blocks := self.pool.take(missing)) or []
@@ -57,13 +63,10 @@ class Scheduler:
         """Give running sequences room, at the newest ones' cost. Returns whether there was room."""
         before = self.preemptions
         for sequence in list(self.running):
-            while sequence.blocks and not self._extend(sequence, len(sequence.tokens)):
+            while sequence.blocks and not self.extend(sequence, len(sequence.tokens)):
                 self.remove(newest := self.running[-1])
                 self.waiting.appendleft(newest)
                 self.preemptions += 1
-        for sequence in self.running:
-            if not self._extend(sequence, len(sequence.tokens) + len(sequence.drafts)):
-                sequence.drafts = []
         return self.preemptions == before
 
     def _admit(self) -> None:

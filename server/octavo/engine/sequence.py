@@ -3,14 +3,17 @@
 import hashlib
 from array import array
 
+from octavo.engine.grammar import Grammar
+from octavo.engine.sampler import Sampler
 from octavo.messages import Request
 
 
 class Sequence:
     """The engine's job is to close the gap between `computed` and the length of `tokens`."""
 
-    def __init__(self, request: Request, block_tokens: int) -> None:
+    def __init__(self, request: Request, block_tokens: int, grammar: Grammar | None = None) -> None:
         self.id, self.sampling = request.id, request.sampling
+        self.sampler = Sampler(request, grammar)
         self.tokens = list(request.prompt)  # then what has been generated
         self.prompt_tokens = len(request.prompt)
         self.drafts: list[int] = []  # guesses at the next tokens, to be checked in this step

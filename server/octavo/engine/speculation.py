@@ -1,82 +1,93 @@
-"""Prompt lookup: guess that text which has appeared before will go on as it did.
+"""Decides when to guess ahead, and how far.
 
 A guess is checked by sampling each position as usual and comparing, so output never changes.
-Guesses are made only while they are expected to save more time than they cost.
+Guesses are made only while they are expected to save more time than they cost. An account of what
+they really saved stops them when that expectation is wrong.
 """
 
-import math
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable
 
+from octavo.engine.clock import StepClock
+from octavo.engine.draft_model import DraftModel
+from octavo.engine.lookup import History
 from octavo.engine.sequence import Sequence
 
-_MATCH_LENGTHS = 8, 4, 3, 2, 1
 _MOST_DRAFTS = 12
-_LEAST_CHANCE, _MOST_CHANCE = 0.12, 0.7  # that a guess may be asked to have
-_MEMORY = 24  # guesses that a hit rate mostly rests on
-_COMPUTE_BOUND_ROWS = 32  # a step this large shows what one more row costs
-_DRAFT_ROW_COST = 1.6  # against a prompt's row, which needs no logits and shares its cache reads
+_LEAST_CHANCE, _MOST_CHANCE = 0.08, 0.7  # that a guess may be asked to have
+_DRAFT_ROW_COST = 1.3  # against a prompt's row, which needs no logits
+_SURE_LOOKUP = 3  # guesses; with fewer, a draft model is asked instead
+_ALLOWANCE = 0.015  # the share of all time that guessing may lose
+_FIRST_CREDIT_S, _MOST_CREDIT_S = 1.0, 5.0
+_MEMORY = 8  # steps that an average mostly rests on
+_STALE_STEPS = 64
 
 
-@dataclass
-class _History:
-    text: str = ""  # a character for each token, since `str.rfind` is a fast search
-    guess: tuple[int, int] | None = None  # the match's length, and the token that it predicted
-    # For each match length. They start from rates seen on prose, and follow this sequence.
-    hit_rates: dict[int, float] = field(
-        default_factory=lambda: {8: 0.7, 4: 0.5, 3: 0.35, 2: 0.25, 1: 0.1}
-    )
+class Speculator:
+    def __init__(self, draft_model: DraftModel | None = None) -> None:
+        self.draft_model = draft_model
+        self._histories: dict[Sequence, History] = {}
+        self._credit_s = _FIRST_CREDIT_S
+        self._drafting_s = 0.0  # in this step
+        # Steps with no guesses: their sequences, their seconds, and the steps since the last.
+        self._sequences, self._plain_s, self._age = 0, 0.0, 0
+        self._speed_up, self._is_guessing = 1.0, False
 
-    def extend(self, tokens: list[int]) -> None:
-        """Also scores the last guess, whether or not it was worth checking."""
-        new = tokens[len(self.text) :]
-        if self.guess and new:
-            length, token = self.guess
-            self.hit_rates[length] += ((new[0] == token) - self.hit_rates[length]) / _MEMORY
-        self.text += "".join(map(chr, new))
-
-    def drafts(self, most: int, least_chance: float) -> list[int]:
-        self.guess, text = None, self.text
-        for length in _MATCH_LENGTHS:
-            if (found := text.rfind(text[-length:], 0, len(text) - 1)) >= 0:
-                break
-        else:
-            return []
-        following = text[found + length :][: most + 1]
-        self.guess = length, ord(following[0])
-        drafts: list[int] = []
-        chance = 1.0
-        for matched in range(length, length + most):
-            chance *= self.hit_rates[next(n for n in _MATCH_LENGTHS if n <= matched)]
-            if chance < least_chance:
-                break
-            drafts.append(ord(following[len(drafts) % len(following)]))  # a short loop goes round
-        return drafts
-
-
-class PromptLookup:
-    def __init__(self) -> None:
-        self._histories: dict[Sequence, _History] = {}
-        self._row_s = math.inf
-        self._plain_step = 0, 0.0  # the latest with no drafts: its sequences, and its seconds
-
-    def propose(self, running: list[Sequence]) -> None:
-        """Sets each sequence's `drafts`."""
-        self._histories = {s: self._histories.get(s) or _History() for s in running}
-        sequences, step_s = self._plain_step
-        least_chance = math.inf
-        # While a prompt is being read, arithmetic is the limit and no row is cheap.
-        if running and len(running) == sequences and all(s.gap == 1 for s in running):
-            saving_s = step_s / sequences
-            least_chance = max(_LEAST_CHANCE, _DRAFT_ROW_COST * self._row_s / saving_s)
+    def propose(
+        self, running: list[Sequence], clock: StepClock, reserve: Callable[[Sequence, int], bool]
+    ) -> None:
+        """Sets each sequence's `drafts`. `reserve` gives a sequence blocks for so many tokens."""
+        started = time.perf_counter()
+        self._histories = {s: self._histories.get(s) or History() for s in running}
+        bars = self._bars(running, clock)
+        unsure = {}
         for sequence, history in self._histories.items():
             sequence.drafts = []
-            if least_chance < _MOST_CHANCE and sequence.generated:
+            if bars and sequence.generated:
                 history.extend(sequence.tokens)
-                most = min(_MOST_DRAFTS, sequence.sampling.max_tokens - sequence.generated - 1)
-                sequence.drafts = history.drafts(most, least_chance)
+                own = bars[: sequence.sampling.max_tokens - sequence.generated - 1]
+                sequence.drafts = history.drafts(own)
+                if own and len(sequence.drafts) < _SURE_LOOKUP:
+                    unsure[sequence] = own
+        if self.draft_model:
+            self.draft_model.keep_only(running)
+            if unsure:
+                self.draft_model.propose(unsure, self._token_s, self._credit_s, reserve)
+        self._drafting_s = time.perf_counter() - started
 
-    def record_step(self, seconds: float, rows: int, sequences: int) -> None:
-        if rows >= _COMPUTE_BOUND_ROWS or seconds / rows < self._row_s:
-            self._row_s = seconds / rows
+    def record(self, seconds: float, sequences: int, rows: int, new_tokens: int) -> None:
+        """After each step's forward pass, which took `seconds`."""
+        self._credit_s = min(self._credit_s + _ALLOWANCE * seconds, _MOST_CREDIT_S)
+        self._credit_s -= self._drafting_s
+        self._age += 1
         if rows == sequences:
-            self._plain_step = sequences, seconds
+            memory = _MEMORY if sequences == self._sequences and self._age < _MEMORY else 1
+            self._plain_s += (seconds - self._plain_s) / memory
+            self._sequences, self._age = sequences, 0
+        if self._is_guessing:
+            worth_s = self._plain_s * new_tokens / sequences
+            self._credit_s += (worth_s - seconds) * (rows > sequences)
+            speed_up = worth_s / (seconds + self._drafting_s)
+            self._speed_up += (speed_up - self._speed_up) / (4 * _MEMORY)
+
+    @property
+    def _token_s(self) -> float:
+        """What one more right guess saves."""
+        return self._plain_s / self._sequences / max(1.0, self._speed_up)
+
+    def _bars(self, running: list[Sequence], clock: StepClock) -> list[float]:
+        """The chance that each further guess needs, to pay for its row. Empty if none could."""
+        count, bars = len(running), []
+        # While a prompt is being read, arithmetic is the limit and no row is cheap.
+        is_timed = count == self._sequences and self._age < _STALE_STEPS
+        if running and is_timed and self._credit_s > 0 and all(s.gap == 1 for s in running):
+            row_s = _DRAFT_ROW_COST * clock.row_s
+            attention = clock.attention(max(s.computed for s in running))
+            for guesses in range(1, _MOST_DRAFTS + 1):
+                # Until arithmetic takes as long as reading the weights, it hides behind that.
+                exposed = min(1.0, row_s * count * (guesses + 1) / self._plain_s)
+                bar = max(_LEAST_CHANCE, row_s * (exposed + attention) / self._token_s)
+                if bar < _MOST_CHANCE:
+                    bars.append(bar)
+        self._is_guessing = bool(bars)
+        return bars

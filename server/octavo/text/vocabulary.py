@@ -16,6 +16,15 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
+def same_tokens(*tokenizer_files: Path) -> bool:
+    """Apart from added ones, in which models of one family often differ."""
+    distinct = {path.read_text(encoding="utf-8") for path in tokenizer_files}
+    if len(distinct) == 1:
+        return True
+    first, *others = (Tokenizer.from_str(text).get_vocab(False) for text in distinct)
+    return all(other == first for other in others)
+
+
 class Vocabulary:
     def __init__(self, tokenizer_file: Path) -> None:
         self._tokenizer = Tokenizer.from_file(str(tokenizer_file))

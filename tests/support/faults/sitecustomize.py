@@ -7,6 +7,39 @@ import sys
 import time
 
 
+class InstantEngine:
+    """Gives every request a token in each step, with no model. It is for timing the gateway."""
+
+    def __init__(self, tokens_per_s):
+        from octavo.messages import Capacity
+
+        self.capacity, self._left = Capacity(8192, 16, 1), {}
+        self.tokens_per_s = tokens_per_s
+
+    def add(self, request):
+        self._left[request.id] = request.sampling.max_tokens
+
+    def abort(self, request_id):
+        self._left.pop(request_id, None)
+
+    def has_work(self):
+        return bool(self._left)
+
+    def step(self):
+        from octavo.messages import Delta, Report, Stats
+
+        deltas = [
+            Delta(request_id, [1000 + left], finish_reason="length" if left == 1 else None)
+            for request_id, left in self._left.items()
+        ]
+        self._left = {request_id: left - 1 for request_id, left in self._left.items() if left > 1}
+        time.sleep(len(deltas) / self.tokens_per_s)
+        return Report(deltas, Stats(running=len(self._left)))
+
+    def shutdown(self):
+        pass
+
+
 def inject(faults):
     from octavo.backends.paged import PagedBackend
     from octavo.engine import engine
@@ -14,6 +47,8 @@ def inject(faults):
     start, make = PagedBackend.start, engine.PagedEngine.__init__
 
     def slow_start(backend):
+        if rate := faults.get("tokens_per_s"):
+            return InstantEngine(rate)
         if faults.get("child"):
             subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"])
         print("FAULT loading", file=sys.stderr, flush=True)

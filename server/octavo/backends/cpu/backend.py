@@ -9,7 +9,7 @@ from octavo.backends.cpu.forward import CACHE_FORMATS, block_bytes
 from octavo.backends.cpu.kernels.layout import BLOCK_TOKENS
 from octavo.backends.cpu.kernels.step import run_step
 from octavo.backends.paged import Loaded, PagedBackend
-from octavo.backends.plan import Plan, Resources, plan_resources
+from octavo.backends.plan import Plan, Resources
 from octavo.errors import UnsupportedModel
 from octavo.host import Host
 from octavo.models.description import Model
@@ -85,12 +85,6 @@ class CpuBackend(PagedBackend):
         ]
 
     def _plan_resources(self, cache_formats: list[str]) -> Resources:
-        return plan_resources(
-            self.settings,
-            self.host,
-            threads=self.threads,
-            context_tokens=self.model.description.context_tokens,
-            weight_bytes=self._arch.matrix_values * (2 if self.plan.weights == "bf16" else 1),
-            token_bytes=block_bytes(self._arch, cache_formats) // BLOCK_TOKENS,
-            block_tokens=BLOCK_TOKENS,
-        )
+        weight_bytes = self._arch.matrix_values * (2 if self.plan.weights == "bf16" else 1)
+        token_bytes = block_bytes(self._arch, cache_formats) // BLOCK_TOKENS
+        return self.plan_resources(weight_bytes, token_bytes, BLOCK_TOKENS)

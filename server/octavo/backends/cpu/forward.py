@@ -1,17 +1,18 @@
 """Runs the compiled step: owns its buffers and the threads that share it."""
 
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 
 import numpy as np
 
 from octavo.backends.cpu.architecture import Architecture, groups_in
+from octavo.backends.cpu.attention_plan import AttentionPlanner
 from octavo.backends.cpu.kernels import layout
 from octavo.backends.cpu.kernels.attention import BAND_ROWS
 from octavo.backends.cpu.kernels.cache import WIDE_PANEL_BYTES, page_bytes
 from octavo.backends.cpu.kernels.layout import Decoder, Floats, Integers, Records, Scratch, Step
 from octavo.backends.cpu.kernels.operands import OPERAND_BYTES
 from octavo.backends.cpu.kernels.step import PHASES_PER_MATRIX, run_step
+from octavo.backends.cpu.kernels.tally import EXTRA_PLANES
 from octavo.backends.cpu.rope import Rotations
 from octavo.backends.cpu.weights import Array
 from octavo.engine.interfaces import Batch
@@ -67,6 +68,9 @@ class Forward:
         self._queries = allocate((heads * row_bytes,), np.uint8)
         self._logits = allocate((max_logit_rows, groups_in(arch.vocab_size), LANES), np.float32)
         self._scratches = [_make_scratch(arch) for _ in range(threads)]
+        self._planner = planner = AttentionPlanner(arch, threads)
+        tally = arch.head_groups + EXTRA_PLANES, planner.split_rows, LANES
+        self._tallies = allocate((planner.most_tallies, arch.kv_heads, *tally), np.float32)
         self._helpers = ThreadPoolExecutor(max(1, threads - 1), "kernels")
 
     def embed(self, embeddings: Array, token_ids: Integers) -> Floats:
@@ -86,12 +90,15 @@ class Forward:
         if not len(batch.logit_rows):  # then the last layer's keys and values are all that is left
             matrices -= layout.MATRICES_PER_LAYER
         phases = PHASES_PER_MATRIX * matrices
+        runs, tallies = self._planner.plan(batch)
         step = Step(
             positions=batch.positions,
             table_starts=batch.block_starts[:-1].repeat(np.diff(batch.token_starts)),
             block_ids=batch.block_ids,
             logit_rows=batch.logit_rows,
-            attention_runs=self._split_attention(batch),
+            attention_runs=runs,
+            tallies=self._tallies,
+            arrivals=np.zeros((len(decoder.layers), tallies, self._arch.kv_heads), np.int64),
             rotations=rotations.reshape(*rotations.shape[:3], -1, LANES),
             residual=self.residual,
             branch=self._branch,
@@ -110,29 +117,16 @@ class Forward:
     def close(self) -> None:
         self._helpers.shutdown()
 
-    def _split_attention(self, batch: Batch) -> Integers:
-        """Runs of tokens, the costliest first so that the threads end together."""
-        arch, runs = self._arch, []
-        tasks_wanted = 4 * len(self._scratches)
-        fair_share = -(-len(batch.positions) * arch.kv_heads // tasks_wanted)
-        rows = min(layout.ATTENTION_ROWS, max(fair_share * arch.queries_per_kv, 2 * BAND_ROWS))
-        most, positions = max(1, rows // arch.queries_per_kv), batch.positions.tolist()
-        for start, end in pairwise(batch.token_starts.tolist()):
-            runs += [(first, min(most, end - first)) for first in range(start, end, most)]
-        runs.sort(key=lambda run: -(run[1] + 1) * (positions[run[0]] + LANES))
-        return np.array(runs, np.int32)
-
 
 def _make_scratch(arch: Architecture) -> Scratch:
-    rows = max(layout.ATTENTION_ROWS, layout.CHUNK_ROWS, arch.queries_per_kv)
+    rows = max(layout.ATTENTION_ROWS, arch.queries_per_kv)
     return Scratch(
-        sums=allocate((max(2, arch.head_groups), rows, LANES), np.float32),
+        sums=allocate((max(2, arch.head_groups), layout.CHUNK_ROWS, LANES), np.float32),
         keys=allocate((arch.head_groups, WIDE_PANEL_BYTES), np.uint8),
         values=allocate((arch.head_groups, WIDE_PANEL_BYTES), np.uint8),
         cache_scales=allocate((2, LANES), np.float32),
         scores=allocate((BAND_ROWS, LANES), np.float32),
         weights=allocate((BAND_ROWS * max(OPERAND_BYTES),), np.uint8),
-        totals=allocate((rows, LANES), np.float32),
-        peaks=allocate((rows,), np.float32),
+        tallies=allocate((2, arch.head_groups + EXTRA_PLANES, rows, LANES), np.float32),
         codes=allocate((VECTOR_BYTES,), np.uint8),
     )

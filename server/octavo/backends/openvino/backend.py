@@ -11,7 +11,7 @@ from octavo.backends.openvino import require
 from octavo.backends.openvino.executor import CacheLayout, OpenVinoExecutor
 from octavo.backends.openvino.graph import make_paged
 from octavo.backends.paged import Loaded, PagedBackend
-from octavo.backends.plan import Plan, Resources, plan_resources
+from octavo.backends.plan import Plan
 from octavo.errors import OctavoError
 from octavo.host import Host
 from octavo.models.description import Model
@@ -64,7 +64,7 @@ class OpenVinoBackend(PagedBackend):
             "openvino_model.bin" if self._is_ir else "model*.safetensors"
         )
         weight_bytes = sum(file.stat().st_size for file in files) * _WEIGHT_SHARE[settings.weights]
-        estimate = self._plan_resources(
+        estimate = self.plan_resources(
             int(weight_bytes), int(values * head_size * _VALUE_BYTES[cache]), 32
         )
         weights = "checkpoint" if settings.weights == "auto" else settings.weights
@@ -94,7 +94,7 @@ class OpenVinoBackend(PagedBackend):
                 f"{self.settings.kv_cache_dtype} into {layout.dtype}. Ask for that instead."
             )
         token_bytes = -(-layout.block_bytes // layout.block_tokens)
-        resources = self._plan_resources(weight_bytes, token_bytes, layout.block_tokens)
+        resources = self.plan_resources(weight_bytes, token_bytes, layout.block_tokens)
         self.plan.kv_cache_dtype = layout.dtype
         log.info("As compiled, the %s cache is %s", layout.dtype, resources.reasons["Cache memory"])
         log.info("As compiled, the context is %s", resources.reasons["Context"])
@@ -143,17 +143,6 @@ class OpenVinoBackend(PagedBackend):
                 core.set_property(device, {name: text})
             except RuntimeError as error:
                 raise OctavoError(f"OpenVINO refuses {name}={text}: {_last_line(error)}") from error
-
-    def _plan_resources(self, weight_bytes: int, token_bytes: int, block_tokens: int) -> Resources:
-        return plan_resources(
-            self.settings,
-            self.host,
-            threads=self.threads,
-            context_tokens=self.model.description.context_tokens,
-            weight_bytes=weight_bytes,
-            token_bytes=token_bytes,
-            block_tokens=block_tokens,
-        )
 
 
 def _last_line(error: RuntimeError) -> str:

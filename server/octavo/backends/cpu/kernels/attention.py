@@ -1,7 +1,8 @@
 """Attention over the paged cache: one kernel for every format, for prefill and decoding alike.
 
-The softmax runs online over spans of 64 tokens, aligned to the start of the sequence. So a row's
-result is the same whichever rows share its task.
+The softmax runs online over spans of 64 tokens, starts afresh in each segment, and merges the
+segments in order. All are aligned to the start of the sequence. So a row's result is the same
+whichever rows share its task, and whether one thread takes its segments or many.
 """
 
 from typing import Any
@@ -21,7 +22,9 @@ from octavo.backends.cpu.kernels.layout import (
     BLOCK_TOKENS,
     MATRICES_PER_LAYER,
     OUTPUT,
+    SEGMENT_TOKENS,
     Decoder,
+    Floats,
     Record,
     Scratch,
     Step,
@@ -33,8 +36,9 @@ from octavo.backends.cpu.kernels.operands import (
     write_input,
     write_operand,
 )
+from octavo.backends.cpu.kernels.tally import clear, merge, raise_peak, totals_at
 from octavo.simd.compiler import inline, kernel
-from octavo.simd.memory import at
+from octavo.simd.memory import add_to, at
 from octavo.simd.tiles import STRIPS
 from octavo.simd.vector import (
     LANES,
@@ -51,27 +55,63 @@ from octavo.simd.vector import (
 
 SPAN_BLOCKS = LANES // BLOCK_TOKENS
 BAND_ROWS = 12  # rows whose scores stay in the first-level cache beside the span's panels
-_HIDDEN = np.float32(-1e30)
+SEGMENT_BLOCKS = SEGMENT_TOKENS // BLOCK_TOKENS
 
 
 @kernel
 def attend(decoder: Decoder, step: Step, scratch: Scratch, index: int, task: int) -> None:
     """One run of tokens against one KV head of layer `index`, into the output matrix's input."""
     shape, layer = decoder.shape[0], decoder.layers[index]
+    groups, per_kv = shape.head_groups, shape.queries_per_kv
+    run, head = step.attention_runs[task // shape.kv_heads], task % shape.kv_heads
+    rows, whole = run.tokens * per_kv, scratch.tallies[1]
+    first_tally = run.tally - run.segment
+    if run.segment >= 0:
+        _read_segment(
+            decoder, step, scratch, layer, run, head, run.segment, step.tallies[run.tally, head]
+        )
+        if add_to(at(step.arrivals, index, first_tally, head), 1) + 1 < run.segments:
+            return  # the last thread to arrive merges them
+    clear(whole, rows)
+    for segment in range(run.segments):
+        part = scratch.tallies[0] if run.segment < 0 else step.tallies[first_tally + segment, head]
+        if run.segment < 0:
+            _read_segment(decoder, step, scratch, layer, run, head, segment, part)
+        merge(whole, part, rows)
+
+    matrix = decoder.matrices[index * MATRICES_PER_LAYER + OUTPUT]
+    operands = at(step.operands, OUTPUT)
+    for row in range(rows):
+        share = ONE / total(load(totals_at(whole, row)))
+        for group in range(groups):
+            x = load(at(whole, group, row)) * share
+            x = hadamard(x) if is_scaled(layer) else x
+            column = (head * per_kv + row % per_kv) * groups + group
+            write_input(
+                matrix, operands, column, run.first_row + row // per_kv, len(step.positions), x
+            )
+
+
+@kernel
+def _read_segment(
+    decoder: Decoder,
+    step: Step,
+    scratch: Scratch,
+    layer: Record,
+    run: Record,
+    head: int,
+    segment: int,
+    tally: Floats,
+) -> None:
+    shape = decoder.shape[0]
     groups, per_kv, step_rows = shape.head_groups, shape.queries_per_kv, len(step.positions)
-    run, head = task // shape.kv_heads, task % shape.kv_heads
-    first, rows = step.attention_runs[run, 0], step.attention_runs[run, 1] * per_kv
+    first, rows = run.first_row, run.tokens * per_kv
     position = int(step.positions[first])
-    last_block = (position + step.attention_runs[run, 1] - 1) // BLOCK_TOKENS
+    last_block = (position + run.tokens - 1) // BLOCK_TOKENS
     table, head_offset = step.table_starts[first], layer.cache_offset + head * layer.page_bytes
     number_format = product_format(layer)
     size = OPERAND_BYTES[number_format]
-
-    for row in range(rows):
-        scratch.peaks[row] = _HIDDEN
-        store(at(scratch.totals, row), splat(0))
-        for group in range(groups):
-            store(at(scratch.sums, group, row), splat(0))
+    clear(tally, rows)
 
     def page(block: int) -> Any:
         # Past the end, any page will do: its tokens get a weight of zero.
@@ -80,10 +120,17 @@ def attend(decoder: Decoder, step: Step, scratch: Scratch, index: int, task: int
     # Each of a span's four parts (reading keys, reading values, and the two products) prefetches
     # one page: of the next span, or at the end of the next head's first, the likely next task.
     part = layer.page_bytes // (groups * STRIPS)
-    first_block = max(0, position + 1 - layer.window) // LANES * SPAN_BLOCKS
-    for here in range(first_block, last_block + 1, SPAN_BLOCKS):
+    seen_from = max(0, position + 1 - layer.window) // LANES * SPAN_BLOCKS
+    first_block = max(seen_from, segment * SEGMENT_BLOCKS)
+    end_block = min(last_block + 1, (segment + 1) * SEGMENT_BLOCKS)
+    task_start, task_end = (
+        (seen_from, last_block + 1) if run.segment < 0 else (first_block, end_block)
+    )
+    for here in range(first_block, end_block, SPAN_BLOCKS):
         is_last, start = here + SPAN_BLOCKS > last_block, here * BLOCK_TOKENS
-        ahead, shift = (first_block, layer.page_bytes) if is_last else (here + SPAN_BLOCKS, 0)
+        ahead, shift = here + SPAN_BLOCKS, 0
+        if ahead >= task_end:
+            ahead, shift = task_start, layer.page_bytes
         # Stale integers are harmless at a weight of zero, but stale floats may be NaN.
         slots = last_block + 1 - here if is_last and is_scaled(layer) else SPAN_BLOCKS
         for side, panels in ((KEYS, at(scratch.keys, 0)), (VALUES, at(scratch.values, 0))):
@@ -98,27 +145,23 @@ def attend(decoder: Decoder, step: Step, scratch: Scratch, index: int, task: int
                 keys = at(scratch.keys, group), WIDE_STRIP_BYTES
                 later = page(ahead + 2) + shift + group * STRIPS * part, part
                 multiply(number_format, at(scratch.scores, 0), queries, count, keys, later, part)
-            _weigh(shape, layer, scratch, band, count, position + 1 - start)
+            _weigh(shape, layer, scratch, tally, band, count, position + 1 - start)
             for group in range(groups):
-                sums = at(scratch.sums, group, band)
+                sums = at(tally, group, band)
                 values = at(scratch.values, group), WIDE_STRIP_BYTES
                 later = page(ahead + 3) + shift + group * STRIPS * part, part
                 multiply(number_format, sums, at(scratch.weights, 0), count, values, later, part)
 
-    matrix = decoder.matrices[index * MATRICES_PER_LAYER + OUTPUT]
-    operands = at(step.operands, OUTPUT)
-    for row in range(rows):
-        share = ONE / total(load(at(scratch.totals, row)))
-        for group in range(groups):
-            x = load(at(scratch.sums, group, row)) * share
-            x = hadamard(x) if is_scaled(layer) else x
-            column = (head * per_kv + row % per_kv) * groups + group
-            write_input(matrix, operands, column, first + row // per_kv, step_rows, x)
-
 
 @inline
 def _weigh(
-    shape: Record, layer: Record, scratch: Scratch, band: int, count: int, first_seen: int
+    shape: Record,
+    layer: Record,
+    scratch: Scratch,
+    tally: Floats,
+    band: int,
+    count: int,
+    first_seen: int,
 ) -> None:
     """Turn a band's scores into weights, and clear them. Row 0 sees `first_seen` of the span."""
     number_format = product_format(layer)
@@ -132,18 +175,12 @@ def _weigh(
         if end < LANES or end > layer.window:
             scores = keep_lanes(scores, end - layer.window, end, -np.inf)
         store(at(scratch.scores, n), scores)
-        peak = largest(scores)
-        if peak > scratch.peaks[row]:
-            decay = exp2(splat(scratch.peaks[row] - peak))
-            scratch.peaks[row] = peak
-            store(at(scratch.totals, row), load(at(scratch.totals, row)) * decay)
-            for group in range(shape.head_groups):
-                store(at(scratch.sums, group, row), load(at(scratch.sums, group, row)) * decay)
+        raise_peak(tally, row, largest(scores))
     for n in range(count):
         row = band + n
-        weights = exp2(load(at(scratch.scores, n)) - scratch.peaks[row])
+        weights = exp2(load(at(scratch.scores, n)) - tally[-1, row, 0])
         store(at(scratch.scores, n), splat(0))
-        store(at(scratch.totals, row), load(at(scratch.totals, row)) + weights)
+        store(totals_at(tally, row), load(totals_at(tally, row)) + weights)
         if is_scaled(layer):
             weights *= load(at(scratch.cache_scales, VALUES))
             end = first_seen + row // shape.queries_per_kv

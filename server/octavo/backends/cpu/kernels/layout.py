@@ -22,6 +22,7 @@ MATRICES_PER_LAYER = 4
 BLOCK_TOKENS = 16
 CHUNK_ROWS = 48  # rows in a matrix task: their sums stay in the first-level cache
 ATTENTION_ROWS = 96  # rows in an attention task, unless one token has more query heads
+SEGMENT_TOKENS = 512  # of the cache: the least that an attention task can be given
 
 MATRIX = np.dtype(
     [
@@ -63,6 +64,18 @@ SHAPE = np.dtype(
     ]
 )
 
+# Some tokens of one sequence against some of its segments. With a KV head, that is a task.
+ATTENTION_RUN = np.dtype(
+    [
+        ("first_row", np.int64),
+        ("tokens", np.int64),
+        ("segments", np.int64),  # up to the last token
+        # Where a sequence's segments are separate tasks: which this is, and its tally. Else -1.
+        ("segment", np.int64),
+        ("tally", np.int64),
+    ]
+)
+
 
 class Decoder(NamedTuple):
     shape: Records  # [1] SHAPE
@@ -78,7 +91,9 @@ class Step(NamedTuple):
     table_starts: Integers  # [rows] where the row's sequence starts in `block_ids`
     block_ids: Integers
     logit_rows: Integers
-    attention_runs: Integers  # [runs, 2] first row and count, within one sequence
+    attention_runs: Records  # [runs] ATTENTION_RUN
+    tallies: Floats  # [split runs, kv heads] tallies
+    arrivals: npt.NDArray[np.int64]  # [layers, split runs, kv heads] segments done, at the first
     rotations: Floats  # [rows, ropes, 2, head groups, 64] cosines and signed sines
     residual: Floats  # [rows, groups, 64]
     branch: Floats  # [rows, groups, 64] what attention or the MLP adds to the residual
@@ -91,12 +106,11 @@ class Step(NamedTuple):
 class Scratch(NamedTuple):
     """One thread's own buffers."""
 
-    sums: Floats  # [max(2, head groups), rows, 64]
+    sums: Floats  # [max(2, head groups), CHUNK_ROWS, 64]
     keys: Bytes  # [head groups] panels
     values: Bytes  # [head groups] panels
     cache_scales: Floats  # [2, 64] of the keys and values in those panels
     scores: Floats  # [rows, 64]
     weights: Bytes  # [rows] operands
-    totals: Floats  # [rows, 64] softmax denominators, not yet summed over lanes
-    peaks: Floats  # [rows]
+    tallies: Floats  # [2] of the segment in hand, and of all so far: see `tally`
     codes: Bytes  # one vector in a cache format

@@ -25,9 +25,12 @@ def claim(counters: int, queues: int, tasks: int, thread: int, emptied: int) -> 
     """A task, or -1 if none is left, and how many queues this thread has now seen empty."""
     while emptied < queues:
         queue = (thread + emptied) % queues
-        task = queue_start(queue, queues, tasks) + add_to(counters + queue * LINE_BYTES, 1)
-        if task < queue_start(queue + 1, queues, tasks):
-            return task, emptied
+        counter, start = counters + queue * LINE_BYTES, queue_start(queue, queues, tasks)
+        size = queue_start(queue + 1, queues, tasks) - start
+        if observe(counter) < size:  # many threads can read a line at once, but only one can add
+            place = add_to(counter, 1)
+            if place < size:
+                return start + place, emptied
         emptied += 1
     return -1, emptied
 

@@ -52,11 +52,14 @@ def run_step(decoder: Decoder, step: Step, scratch: Scratch, thread: int) -> Non
         rows = len(step.logit_rows) if role == HEAD else len(step.positions)
         operands, sums = at(step.operands, role), at(scratch.sums, 0)
         width = shape.head_groups if role == QKV else 2 if role == GATE_UP else 1  # in panels
-        chunks = _ceil_divide(rows, CHUNK_ROWS)
-        chunk_rows = WHOLE_TILES * _ceil_divide(rows, WHOLE_TILES * max(chunks, 1))
+        units = matrix.panels // width
+        # With more threads than a narrow matrix has panels, its rows are shared out too.
+        chunks = max(_ceil_divide(rows, CHUNK_ROWS), _ceil_divide(2 * threads, units))
+        chunk_rows = WHOLE_TILES * max(1, _ceil_divide(rows, WHOLE_TILES * chunks))
+        chunks = _ceil_divide(rows, chunk_rows)
 
         if is_product:
-            tasks = matrix.panels // width * chunks
+            tasks = units * chunks
         elif role == OUTPUT:
             tasks = len(step.attention_runs) * shape.kv_heads
         else:  # the gate has already made the down matrix's input

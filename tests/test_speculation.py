@@ -1,0 +1,103 @@
+"""Guessing ahead: what it gets right, what it costs, and that it changes nothing."""
+
+import numpy as np
+import pytest
+
+from octavo.engine.clock import StepClock
+from octavo.engine.interfaces import Run
+from octavo.engine.sequence import Sequence
+from octavo.engine.speculation import Speculator
+from octavo.errors import OctavoError
+from octavo.messages import Constraint, Request, Sampling
+from support import models
+from support.executors import EagerSpeculator, joined, run_engine
+from support.models import TOKENS
+
+
+def counts(stats):
+    return [sum(getattr(s, name) for s in stats) for name in ("accepted_tokens", "draft_tokens")]
+
+
+@pytest.mark.parametrize("guesser", ["lookup", "llama", "qwen3"])
+def test_tokens_follow_the_served_models_distribution(make_engine, guesser):
+    """Counts how often the best, second and third token come, against their own chances."""
+    requests = [
+        Request(n, TOKENS[:20], Sampling(100, temperature=0.5, top_k=3, seed=n, logprobs=3))
+        for n in range(30)
+    ]
+    deltas, stats = run_engine(make_engine(guesser=guesser), [(0, r) for r in requests])
+    assert counts(stats)[1] > 100
+    seen, expected = np.zeros(3), np.zeros(3)
+    for own in deltas.values():
+        for token, score in zip(joined(own), joined(own, "scores"), strict=True):
+            chances = np.exp(np.array(score.top_logprobs) / 0.5)
+            expected += chances / chances.sum()
+            seen[score.top_ids.index(token)] += 1
+    assert ((seen - expected) ** 2 / expected).sum() < 13.8  # chi-square at one in a thousand
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {},
+        {"temperature": 0},
+        {"top_p": 0.7, "frequency_penalty": 1.5, "logit_bias": {5: 4.0}},
+        {"constraint": Constraint("regex", "(ab|cd|ef){60}")},
+    ],
+)
+def test_a_close_draft_model_is_nearly_always_right(make_engine, monkeypatch, extra):
+    """It is the served model in other formats, so a miss would be a fault in its cache or luck."""
+    monkeypatch.setattr("octavo.engine.speculation._SURE_LOOKUP", 99)
+    request = Request(0, TOKENS, Sampling(100, seed=1, **extra))
+    engine = make_engine(guesser="llama")
+    for _ in range(2):  # the second time, its cache already has the prompt
+        accepted, drafted = counts(run_engine(engine, [(0, request)])[1])
+        assert accepted > 45
+        assert accepted > drafted / 2
+
+
+@pytest.mark.parametrize("settings", [{}, models.FLOAT32_OPENVINO], ids=["cpu", "openvino"])
+def test_each_back_end_takes_a_draft_model(backend_for, tiny, monkeypatch, settings):
+    monkeypatch.setattr("octavo.backends.paged.Speculator", EagerSpeculator)
+    backend_for(tiny(), **settings)
+    request = Request(0, TOKENS, Sampling(40, seed=1))
+    (plain, _), (drafted, stats) = (
+        run_engine(backend_for(tiny(), load=False, **settings | more).start(), [(0, request)])
+        for more in ({"speculation": "none"}, {"draft_model": str(tiny())})
+    )
+    assert joined(drafted[0]) == joined(plain[0])
+    assert counts(stats)[0] > 20
+
+
+def test_an_unfit_draft_model_is_refused(backend_for, tiny):
+    with pytest.raises(OctavoError, match="has another tokenizer"):
+        backend_for(tiny(), load=False, draft_model=models.SMOL)
+    with pytest.raises(OctavoError, match="cannot go with --speculation none"):
+        backend_for(tiny(), load=False, draft_model=str(tiny()), speculation="none")
+
+
+def speed_up(plain_s, draft_row_s, is_right):
+    """Of one stream that repeats itself, on a pretend clock that has prompts' rows take 1 ms."""
+    clock, speculator = StepClock(hidden_size=10**6), Speculator()
+    clock.record([Run([0] * 100, 0, [], range(0))], 0.1)
+    sequence, total_s = Sequence(Request(0, [1, 2, 3] * 9, Sampling(10**6)), 16), 0.0
+    while total_s < 300:
+        sequence.computed = len(sequence.tokens) - 1
+        speculator.propose([sequence], clock, lambda *_: True)
+        drafts = len(sequence.drafts)
+        new = 1 + drafts * is_right
+        sequence.tokens += [sequence.tokens[-3:][n % 3] for n in range(new)]
+        total_s += (seconds := plain_s + drafts * draft_row_s)
+        speculator.record(seconds, 1, 1 + drafts, new)
+    return sequence.generated * plain_s / total_s
+
+
+def test_guesses_are_made_only_when_rows_are_cheap():
+    assert speed_up(0.1, 0.001, is_right=True) > 8
+    assert speed_up(0.0015, 0.001, is_right=True) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("draft_row_s", "is_right"), [(0.01, False), (0.3, True)])
+def test_guessing_that_does_not_pay_is_stopped_by_its_account(draft_row_s, is_right):
+    """Both look cheap and likely beforehand: the first always misses, the second is slow."""
+    assert 0.97 < speed_up(0.1, draft_row_s, is_right) < 0.995
