@@ -13,7 +13,6 @@ from support import models
 from support.executors import joined, run_engine
 from support.models import TOKENS
 
-
 samplings = st.builds(
     Sampling,
     max_tokens=st.integers(1, 40),

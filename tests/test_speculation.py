@@ -76,11 +76,13 @@ def test_an_unfit_draft_model_is_refused(backend_for, tiny):
         backend_for(tiny(), load=False, draft_model=str(tiny()), speculation="none")
 
 
-def speed_up(plain_s, draft_row_s, is_right):
+def speed_up(plain_s, draft_row_s, is_right, first_s=0.0):
     """Of one stream that repeats itself, on a pretend clock that has prompts' rows take 1 ms."""
     clock, speculator = StepClock(hidden_size=10**6), Speculator()
     clock.record([Run([0] * 100, 0, [], range(0))], 0.1)
     sequence, total_s = Sequence(Request(0, [1, 2, 3] * 9, Sampling(10**6)), 16), 0.0
+    if first_s:
+        speculator.record(first_s, 1, 1, 1)
     while total_s < 300:
         sequence.computed = len(sequence.tokens) - 1
         speculator.propose([sequence], clock, lambda *_: True)
@@ -90,6 +92,10 @@ def speed_up(plain_s, draft_row_s, is_right):
         total_s += (seconds := plain_s + drafts * draft_row_s)
         speculator.record(seconds, 1, 1 + drafts, new)
     return sequence.generated * plain_s / total_s
+
+
+def test_a_slow_first_step_does_not_end_guessing():
+    assert speed_up(0.1, 0.001, is_right=True, first_s=30) > 8
 
 
 def test_guesses_are_made_only_when_rows_are_cheap():

@@ -28,7 +28,8 @@ def server(cache_dir, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    assert (chromium := shutil.which("chromium")), "Install Chromium."
+    chromium = shutil.which("chromium")
+    assert chromium, "Install Chromium."
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
 

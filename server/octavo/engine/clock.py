@@ -7,7 +7,7 @@ from octavo.engine.sequence import Sequence
 
 _COMPUTE_BOUND_ROWS = 24  # a step this large shows what one more row costs
 _PAUSE_S = 0.16  # between a stream's tokens while a prompt is read; with room for a bad guess
-_LEAST_PASSES = 6  # a step that lasts fewer passes over the weights wastes arithmetic
+_LEAST_PASSES = 4  # a step that lasts fewer passes over the weights wastes arithmetic
 _TILE_ROWS = 4
 
 

@@ -15,12 +15,13 @@ from octavo.engine.sequence import Sequence
 
 _MOST_DRAFTS = 12
 _LEAST_CHANCE, _MOST_CHANCE = 0.08, 0.7  # that a guess may be asked to have
-_DRAFT_ROW_COST = 1.3  # against a prompt's row, which needs no logits
+_DRAFT_ROW_COST = 1.15  # against a prompt's row, which needs no logits
 _SURE_LOOKUP = 3  # guesses; with fewer, a draft model is asked instead
 _ALLOWANCE = 0.015  # the share of all time that guessing may lose
 _FIRST_CREDIT_S, _MOST_CREDIT_S = 1.0, 5.0
 _MEMORY = 8  # steps that an average mostly rests on
 _STALE_STEPS = 64
+_MOST_NOISE = 1.1
 
 
 class Speculator:
@@ -64,11 +65,14 @@ class Speculator:
             memory = _MEMORY if sequences == self._sequences and self._age < _MEMORY else 1
             self._plain_s += (seconds - self._plain_s) / memory
             self._sequences, self._age = sequences, 0
+        if sequences == self._sequences:  # one slow step must not make all later ones look good
+            self._plain_s = min(self._plain_s, _MOST_NOISE * seconds)
+        speed_up = 1.0
         if self._is_guessing:
             worth_s = self._plain_s * new_tokens / sequences
             self._credit_s += (worth_s - seconds) * (rows > sequences)
             speed_up = worth_s / (seconds + self._drafting_s)
-            self._speed_up += (speed_up - self._speed_up) / (4 * _MEMORY)
+        self._speed_up += (speed_up - self._speed_up) / (4 * _MEMORY)
 
     @property
     def _token_s(self) -> float:
@@ -85,7 +89,7 @@ class Speculator:
             attention = clock.attention(max(s.computed for s in running))
             for guesses in range(1, _MOST_DRAFTS + 1):
                 # Until arithmetic takes as long as reading the weights, it hides behind that.
-                exposed = min(1.0, row_s * count * (guesses + 1) / self._plain_s)
+                exposed = min(1.0, row_s * count * (guesses + 1) / self._plain_s) ** 3
                 bar = max(_LEAST_CHANCE, row_s * (exposed + attention) / self._token_s)
                 if bar < _MOST_CHANCE:
                     bars.append(bar)
