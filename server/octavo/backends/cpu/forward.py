@@ -74,7 +74,7 @@ class Forward:
         self._helpers = ThreadPoolExecutor(max(1, threads - 1), "kernels")
 
     def embed(self, embeddings: Array, token_ids: Integers) -> Floats:
-        embedded: Floats = embeddings[token_ids].astype(np.float32)
+        embedded: Floats = (embeddings[token_ids].astype(np.uint32) << 16).view(np.float32)
         return embedded * np.float32(self._arch.embedding_scale)
 
     def run(self, decoder: Decoder, batch: Batch, embedded: Floats) -> Floats:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -50,11 +49,12 @@ class Weights:
         return np.ndarray(shape, dtype, self.data, offset)
 
     def embeddings(self) -> Array:
-        """[padded vocabulary, groups, 64], as the LM head's shape implies."""
+        """bfloat16 bits [padded vocabulary, groups, 64], as the LM head's shape implies.
+
+        Serving does without ml_dtypes, whose import takes most of a second.
+        """
         head = self.table[-1]
-        return self.array(
-            LINE_BYTES, ml_dtypes.bfloat16, head["panels"] * LANES, head["groups"], LANES
-        )
+        return self.array(LINE_BYTES, np.uint16, head["panels"] * LANES, head["groups"], LANES)
 
     def copy(self, matrix: Record, fields: Iterable[str], writer: "WeightsWriter") -> Record:
         """The record of `matrix`, with the data of `fields` written again by `writer`."""
