@@ -97,11 +97,11 @@ def draw_chart(results: Results, title: str, file: Path) -> None:
 
 
 def main() -> None:
-    has_fp8 = "avx512f" in Path("/proc/cpuinfo").read_text()  # which vLLM's FP8 cache needs
+    with_fp8 = {"vLLM E5M2": functools.partial(peers.vllm, cache="fp8_e5m2")}
     makers = {
         "OpenVINO GenAI": peers.genai,
         "vLLM": peers.vllm,
-        **({"vLLM E5M2": functools.partial(peers.vllm, cache="fp8_e5m2")} if has_fp8 else {}),
+        **(with_fp8 if peers.HAS_AVX512 else {}),
         "llama.cpp": lambda model: peers.llama_cpp(model, args.llama_cpp),
     }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])

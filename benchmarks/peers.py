@@ -15,6 +15,7 @@ HERE = Path(__file__).parent
 EXPORTS = HERE / "exports"
 VLLM_VENV = HERE.parent / ".venv-vllm"
 CORES = sorted(os.sched_getaffinity(0))
+HAS_AVX512 = "avx512f" in Path("/proc/cpuinfo").read_text()
 _EXPORT = (
     "import sys; sys.modules['openvino_telemetry'] = None; "
     "from optimum.commands.optimum_cli import main; main()"
@@ -43,7 +44,10 @@ def vllm(model: str, cache: str = "auto") -> str:
         "LD_PRELOAD": VLLM_VENV / "lib/libiomp5.so",  # as its manual advises
     }
     command = [f"{name}={value}" for name, value in environment.items()]
-    command += [str(VLLM_VENV / "bin/vllm"), "serve", str(folder), f"--kv-cache-dtype={cache}"]
+    # The CPU build's `vllm` command fails, looking for its version under another name.
+    command += [str(VLLM_VENV / "bin/python"), "-m", "vllm.entrypoints.openai.api_server"]
+    command += [f"--model={folder}", f"--kv-cache-dtype={cache}"]
+    command += [] if HAS_AVX512 else ["--dtype=float32"]  # bfloat16 is no quicker there
     return shlex.join(["env", *command, "--host=127.0.0.1"]) + " --port {port}"
 
 
