@@ -9,6 +9,7 @@ services:
       context: ../..
       dockerfile: Dockerfile.${BACKEND:-cpu}
     environment:
+      OCTAVO_BACKEND: ${BACKEND:-cpu}
       OCTAVO_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
       OCTAVO_API_KEY:  # these two are passed on if they are set
       HF_TOKEN:

@@ -117,5 +117,6 @@ def test_the_compose_file_is_whole_and_local(variables, tmp_path):
     given = {name: value for name, value in octavo["environment"].items() if value is not None}
     settings = load_settings({}, given, None)
     assert bool(settings.api_key) is ("OCTAVO_API_KEY" in variables)
+    assert settings.backend == variables.get("BACKEND", "cpu")
     minutes, seconds = re.fullmatch(r"(\d+)m(\d+)s", octavo["stop_grace_period"]).groups()
     assert int(minutes) * 60 + int(seconds) > settings.drain_timeout + SHUTDOWN_TIMEOUT_S
