@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 from numba.core.codegen import get_host_cpu_features
 
+from octavo.simd.compiler import entry, inline
+from octavo.simd.memory import at, store_float
 from octavo.simd.target import INSTRUCTION_SETS
 from support import models
 from support.executors import CPU_FORMATS, error_bound
@@ -72,6 +74,25 @@ def test_integer_formats_give_the_same_bits_on_every_x86_set(results, cache):
     folders = [folder for target, folder in results[0].items() if target.x86]
     first, *others = (np.load(folder / f"1-int8-{cache}.npy") for folder in folders)
     assert all(np.array_equal(first, other) for other in others)
+
+
+def test_a_store_survives_when_a_term_of_its_address_is_zero():
+    """LLVM dropped such a store when it tuned for Zen 5, and with it a part of every key."""
+
+    @inline
+    def mark(first, second, count):
+        target = first + second
+        store_float(target + 4, 2)
+        if count > 1:
+            store_float(target, 1)
+
+    @entry
+    def mark_rows(rows, count):
+        mark(at(rows, 0), 0 * count, count)
+        mark(0 * count, at(rows, 1), count)
+
+    mark_rows(rows := np.zeros((2, 2), np.float32), 3)
+    assert rows.tolist() == [[1, 2], [1, 2]]
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs LLVM's x86 code generator")

@@ -27,6 +27,7 @@ def primitive(result: types.Type, *parameters: types.Type) -> Callable[[Primitiv
         @functools.wraps(emit)
         def define(*_: object) -> tuple[object, Primitive]:
             def generate(context: Any, b: Builder, _: object, values: list[Value]) -> Value:
+                _allow_zero_base(b.function)
                 value = emit(b, *values)
                 return context.get_dummy_value() if result == types.void else value
 
@@ -36,6 +37,12 @@ def primitive(result: types.Type, *parameters: types.Type) -> Callable[[Primitiv
         return defined
 
     return decorate
+
+
+def _allow_zero_base(function: ir.Function) -> None:
+    """LLVM may take any term of an integer address for its base pointer. If inlining then makes
+    that term zero, it would delete the access, as one through null."""
+    set.add(function.attributes, "null_pointer_is_valid")  # llvmlite's own `add` does not know it
 
 
 def call(b: Builder, name: str, result: ir.Type, *arguments: Value) -> Value:
