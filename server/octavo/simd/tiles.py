@@ -210,10 +210,14 @@ def _emit_tile(
                     b.store(product.accumulate(b, b.load(cell), inputs, column), cell)
         target = _advance(b, sums, first, LINE_BYTES)
         for row, operand in enumerate(row_operands):
-            for n, cell in enumerate(cells[row]):
-                offset = row * VECTOR_BYTES + n * TARGET.register_bytes
-                before = read(b, _FLOATS, target, offset)
-                write(b, product.finish(b, b.load(cell), operand, before), target, offset)
+            offsets = range(row * VECTOR_BYTES, (row + 1) * VECTOR_BYTES, TARGET.register_bytes)
+            results = [
+                product.finish(b, b.load(cell), operand, read(b, _FLOATS, target, offset))
+                for cell, offset in zip(cells[row], offsets, strict=False)
+            ]
+            # Stored last, or the operand's scale would be read again after each store.
+            for result, offset in zip(results, offsets, strict=False):
+                write(b, result, target, offset)
 
 
 def _multiplier(product: Product) -> Primitive:

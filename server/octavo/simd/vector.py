@@ -136,6 +136,15 @@ def largest(b: Builder, x: Value) -> Value:
     return b.extract_element(_fold(b, x, lambda x, y: emit_maximum(b, x, y), 1), I32(0))
 
 
+@primitive(types.boolean, vector, types.float32)
+def exceeds(b: Builder, x: Value, limit: Value) -> Value:
+    """`largest(x) > limit`, but sooner."""
+    eight = _fold(b, x, lambda x, y: emit_maximum(b, x, y), 8)
+    return b.icmp_unsigned(
+        "!=", b.bitcast(b.fcmp_ordered(">", eight, spread(b, limit, 8)), I8), I8(0)
+    )
+
+
 @primitive(types.UniTuple(types.float32, 2), vector)
 def half_totals(b: Builder, x: Value) -> Value:
     """The totals of lanes 0, 1, 4, 5, ... and of lanes 2, 3, 6, 7, ..."""

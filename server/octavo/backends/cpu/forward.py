@@ -86,16 +86,14 @@ class Forward:
             )
         self.residual[:rows] = embedded
         rotations = self._rotations.at(batch.positions)
-        matrices = len(decoder.matrices)
-        if not len(batch.logit_rows):  # then the last layer's keys and values are all that is left
-            matrices -= layout.MATRICES_PER_LAYER
-        phases = PHASES_PER_MATRIX * matrices
+        phases = PHASES_PER_MATRIX * len(decoder.matrices)
         runs, tallies = self._planner.plan(batch)
         step = Step(
             positions=batch.positions,
             table_starts=batch.block_starts[:-1].repeat(np.diff(batch.token_starts)),
             block_ids=batch.block_ids,
             logit_rows=batch.logit_rows,
+            logits_before=batch.logit_rows.searchsorted(np.arange(rows + 1)).astype(np.int32),
             attention_runs=runs,
             tallies=self._tallies,
             arrivals=np.zeros((len(decoder.layers), tallies, self._arch.kv_heads), np.int64),

@@ -36,13 +36,14 @@ from octavo.backends.cpu.kernels.operands import (
     write_input,
     write_operand,
 )
-from octavo.backends.cpu.kernels.tally import clear, merge, raise_peak, totals_at
+from octavo.backends.cpu.kernels.tally import clear, merge, peak_of, raise_peak, totals_at
 from octavo.simd.compiler import inline, kernel
 from octavo.simd.memory import add_to, at
 from octavo.simd.tiles import STRIPS
 from octavo.simd.vector import (
     LANES,
     LOG2_E,
+    exceeds,
     exp2,
     hadamard,
     keep_lanes,
@@ -55,6 +56,7 @@ from octavo.simd.vector import (
 
 SPAN_BLOCKS = LANES // BLOCK_TOKENS
 BAND_ROWS = 12  # rows whose scores stay in the first-level cache beside the span's panels
+_HEADROOM = np.float32(8)  # in powers of two, so that a row's peak is seldom raised twice
 SEGMENT_BLOCKS = SEGMENT_TOKENS // BLOCK_TOKENS
 
 
@@ -64,20 +66,22 @@ def attend(decoder: Decoder, step: Step, scratch: Scratch, index: int, task: int
     shape, layer = decoder.shape[0], decoder.layers[index]
     groups, per_kv = shape.head_groups, shape.queries_per_kv
     run, head = step.attention_runs[task // shape.kv_heads], task % shape.kv_heads
-    rows, whole = run.tokens * per_kv, scratch.tallies[1]
-    first_tally = run.tally - run.segment
+    rows, first_tally = run.tokens * per_kv, run.tally - run.segment
     if run.segment >= 0:
         _read_segment(
             decoder, step, scratch, layer, run, head, run.segment, step.tallies[run.tally, head]
         )
         if add_to(at(step.arrivals, index, first_tally, head), 1) + 1 < run.segments:
             return  # the last thread to arrive merges them
-    clear(whole, rows)
+    whole = scratch.tallies[0] if run.segment < 0 else step.tallies[first_tally, head]
     for segment in range(run.segments):
-        part = scratch.tallies[0] if run.segment < 0 else step.tallies[first_tally + segment, head]
         if run.segment < 0:
+            part = scratch.tallies[min(segment, 1)]
             _read_segment(decoder, step, scratch, layer, run, head, segment, part)
-        merge(whole, part, rows)
+        else:
+            part = step.tallies[first_tally + segment, head]
+        if segment:
+            merge(whole, part, rows)
 
     matrix = decoder.matrices[index * MATRICES_PER_LAYER + OUTPUT]
     operands = at(step.operands, OUTPUT)
@@ -164,26 +168,29 @@ def _weigh(
     first_seen: int,
 ) -> None:
     """Turn a band's scores into weights, and clear them. Row 0 sees `first_seen` of the span."""
-    number_format = product_format(layer)
+    number_format, per_kv = product_format(layer), shape.queries_per_kv
+    least_seen, most_seen = first_seen + band // per_kv, first_seen + (band + count) // per_kv
+    is_edge = least_seen < LANES or most_seen > layer.window
     for n in range(count):
         row, scores = band + n, load(at(scratch.scores, n))
-        end = first_seen + row // shape.queries_per_kv
         if is_scaled(layer):
             scores *= load(at(scratch.cache_scales, KEYS))
         if shape.score_cap:
             scores = soft_cap(scores, shape.score_cap * LOG2_E)
-        if end < LANES or end > layer.window:
+        end = first_seen + row // per_kv if is_edge else LANES
+        if is_edge:
             scores = keep_lanes(scores, end - layer.window, end, -np.inf)
-        store(at(scratch.scores, n), scores)
-        raise_peak(tally, row, largest(scores))
-    for n in range(count):
-        row = band + n
-        weights = exp2(load(at(scratch.scores, n)) - tally[-1, row, 0])
-        store(at(scratch.scores, n), splat(0))
+        if exceeds(scores, peak_of(tally, row)):
+            raise_peak(tally, row, largest(scores) + _HEADROOM)
+        weights = exp2(scores - peak_of(tally, row))
         store(totals_at(tally, row), load(totals_at(tally, row)) + weights)
         if is_scaled(layer):
             weights *= load(at(scratch.cache_scales, VALUES))
-            end = first_seen + row // shape.queries_per_kv
-            if end < LANES:  # unwritten scales may be anything
+            if is_edge:  # unwritten scales may be anything
                 weights = keep_lanes(weights, 0, end, 0)
-        write_operand(number_format, at(scratch.weights, n * OPERAND_BYTES[number_format]), weights)
+        store(at(scratch.scores, n), weights)
+    # A loop of its own, since the CPU overlaps rows better when each has a short chain of work.
+    for n in range(count):
+        operand = at(scratch.weights, n * OPERAND_BYTES[number_format])
+        write_operand(number_format, operand, load(at(scratch.scores, n)))
+        store(at(scratch.scores, n), splat(0))

@@ -91,6 +91,7 @@ class Step(NamedTuple):
     table_starts: Integers  # [rows] where the row's sequence starts in `block_ids`
     block_ids: Integers
     logit_rows: Integers
+    logits_before: Integers  # [rows + 1] how many of the earlier rows are among those
     attention_runs: Records  # [runs] ATTENTION_RUN
     tallies: Floats  # [split runs, kv heads] tallies
     arrivals: npt.NDArray[np.int64]  # [layers, split runs, kv heads] segments done, at the first
@@ -112,5 +113,5 @@ class Scratch(NamedTuple):
     cache_scales: Floats  # [2, 64] of the keys and values in those panels
     scores: Floats  # [rows, 64]
     weights: Bytes  # [rows] operands
-    tallies: Floats  # [2] of the segment in hand, and of all so far: see `tally`
+    tallies: Floats  # [2] of all segments so far, and of the one in hand: see `tally`
     codes: Bytes  # one vector in a cache format

@@ -41,6 +41,11 @@ def _ceil_divide(count: Any, size: Any) -> Any:
     return (count + size - 1) // size
 
 
+@inline
+def _has_logits(step: Step, first: int, count: int) -> Any:
+    return step.logits_before[first + count] > step.logits_before[first]
+
+
 @entry
 def run_step(decoder: Decoder, step: Step, scratch: Scratch, thread: int) -> None:
     threads = step.progress.shape[1] - 1
@@ -65,6 +70,8 @@ def run_step(decoder: Decoder, step: Step, scratch: Scratch, thread: int) -> Non
         else:  # the gate has already made the down matrix's input
             tasks = 0 if role == DOWN else _ceil_divide(rows, _NORM_ROWS)
 
+        # Past the last layer's keys and values, only rows with logits matter.
+        is_tail = last - MATRICES_PER_LAYER < number < last
         offer_core()  # if another program is due a turn, better now than with a task in hand
         counters = at(step.progress, phase, 0)
         task, emptied = claim(counters, threads, tasks, thread, 0)
@@ -73,7 +80,9 @@ def run_step(decoder: Decoder, step: Step, scratch: Scratch, thread: int) -> Non
             if is_product:
                 unit, first = task // chunks, task % chunks * chunk_rows
                 count = min(chunk_rows, rows - first)
-                for n in range(width):
+                if is_tail and not _has_logits(step, first, count):
+                    count = 0
+                for n in range(width if count else 0):
                     panel = unit * width + n
                     project(matrix, operands, rows, first, count, panel, at(scratch.sums, n))
                 if role == QKV:
@@ -85,7 +94,9 @@ def run_step(decoder: Decoder, step: Step, scratch: Scratch, thread: int) -> Non
                     cap = shape.logit_cap if role == HEAD else 0.0
                     copy_panel(at(target, first, unit), target.strides[0], sums, count, cap)
             elif role == OUTPUT:
-                attend(decoder, step, scratch, layer, task)
+                run = step.attention_runs[task // shape.kv_heads]
+                if not is_tail or _has_logits(step, run.first_row, run.tokens):
+                    attend(decoder, step, scratch, layer, task)
             else:
                 for row in range(task * _NORM_ROWS, min(rows, (task + 1) * _NORM_ROWS)):
                     source = int(step.logit_rows[row]) if role == HEAD else row
