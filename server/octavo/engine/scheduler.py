@@ -97,7 +97,8 @@ class Scheduler:
 
     def _share(self, budget: int) -> list[tuple[Sequence, int]]:
         """Decoding comes first. Of the rest, the oldest prompt gets half, so that long ones finish,
-        and then the shortest go first, so that they never wait for a long one."""
+        and then the shortest go first, so that they never wait for a long one. Only one of under
+        half its length passes the oldest: two that took turns would both end late."""
         decoding = [sequence for sequence in self.running if sequence.gap == 1]
         prefilling = [sequence for sequence in self.running if sequence.gap > 1]
         shares = dict.fromkeys(decoding[:budget], 1)
@@ -105,7 +106,7 @@ class Scheduler:
         if prefilling:
             shares[prefilling[0]] = min(prefilling[0].gap, (budget + 1) // 2)
             budget -= shares[prefilling[0]]
-        for sequence in sorted(prefilling, key=lambda s: s.gap - shares.get(s, 0)) + decoding:
+        for sequence in sorted(prefilling, key=lambda s: s.gap / (1 + (s in shares))) + decoding:
             given = shares.get(sequence, 0)
             more = min(budget, sequence.gap + len(sequence.drafts) - given)
             shares[sequence] = given + more

@@ -10,6 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from octavo.simd.compiler import inline
 from octavo.simd.llvm import (
     I8,
     I32,
@@ -61,11 +62,6 @@ def store_float(b: Builder, target: Value, number: Value) -> None:
     write(b, number, target)
 
 
-@primitive(types.void, address, types.int16)
-def store_short(b: Builder, target: Value, number: Value) -> None:
-    write(b, number, target)
-
-
 @primitive(types.void, address, address)
 def copy_byte(b: Builder, target: Value, source: Value) -> None:
     write(b, read(b, I8, source), target)
@@ -79,6 +75,12 @@ def copy_line(b: Builder, target: Value, source: Value) -> None:
 @primitive(types.void, address)
 def prefetch(b: Builder, line: Value) -> None:
     emit_prefetch(b, line)
+
+
+@inline
+def prefetch_all(start: int, size: int) -> None:
+    for offset in range(0, size, LINE_BYTES):
+        prefetch(start + offset)
 
 
 @primitive(types.int64, address, types.int64)

@@ -69,9 +69,7 @@ class Product(ABC):
     steps: int
     operand_bytes: int
     operand_step_bytes = 4
-
-    @abstractmethod
-    def start(self, b: Builder, operand: Value) -> Value: ...
+    sums_type: ir.VectorType  # they start at zero, which costs a CPU nothing
 
     @abstractmethod
     def accumulate(self, b: Builder, sums: Value, inputs: Value, columns: Value) -> Value:
@@ -82,7 +80,7 @@ class Product(ABC):
 
 
 class Int8Product(Product):
-    """Panels hold weights plus 128. Operands end with a float32 scale and two int16 half totals.
+    """Panels hold weights plus 128. Operands end with a float32 scale and `store_correction`'s word.
 
     Without VNNI, the products of each half of the inputs (see `half_totals`) are summed in 16 bits,
     which is nearly twice as fast as widening each pair. That is exact because the quantizers keep
@@ -90,16 +88,10 @@ class Int8Product(Product):
     """
 
     steps, operand_bytes = 16, 72
-    scale_offset, totals_offset = 64, 68
+    scale_offset, correction_offset = 64, 68
+    sums_type = _WORDS if TARGET.vnni else ir.VectorType(I16, 2 * TARGET.lanes)
     # Before rounding, which adds at most 1 to a pair and sqrt(32) / 2 to a half's norm.
     pair_limit, input_norm_limit, weight_norm_limit = 127, 169, 187
-
-    def start(self, b: Builder, operand: Value) -> Value:
-        """Minus what the weights' offset of 128 will add."""
-        totals = viewed(b, _broadcast(b, operand, self.totals_offset), I16)
-        if TARGET.vnni:
-            return _multiply_short_pairs(b, totals, filled(totals, -128))
-        return b.mul(totals, filled(totals, -128))
 
     def accumulate(self, b: Builder, sums: Value, inputs: Value, columns: Value) -> Value:
         row = _broadcast(b, inputs)
@@ -112,9 +104,19 @@ class Int8Product(Product):
         return b.add(sums, b.add(even, b.mul(b.ashr(row, byte), b.lshr(columns, byte))))
 
     def finish(self, b: Builder, sums: Value, operand: Value, before: Value) -> Value:
+        correction = _broadcast(b, operand, self.correction_offset)
+        sums = b.add(sums, viewed(b, correction, self.sums_type.element))
         if not TARGET.vnni:
             sums = _multiply_short_pairs(b, sums, filled(sums, 1))
         return _add_scaled(b, sums, _broadcast(b, operand, self.scale_offset), before)
+
+
+@primitive(types.void, address, types.int32, types.int32)
+def store_correction(b: Builder, operand: Value, first: Value, second: Value) -> None:
+    """From the totals of an int8 operand's halves: minus what the weights' offset will add."""
+    totals = [b.add(first, second)] if TARGET.vnni else [b.trunc(n, I16) for n in (first, second)]
+    for half, total in enumerate(totals):
+        write(b, b.mul(total, total.type(-128)), operand, Int8Product.correction_offset + 2 * half)
 
 
 class Int16Product(Product):
@@ -123,9 +125,7 @@ class Int16Product(Product):
     steps, operand_bytes = 32, 160
     scale_offset = 128
     input_limit = 16383  # so that 64 products fit in 32 bits
-
-    def start(self, b: Builder, operand: Value) -> Value:
-        return _WORDS(None)
+    sums_type = _WORDS
 
     def accumulate(self, b: Builder, sums: Value, inputs: Value, columns: Value) -> Value:
         if TARGET.vnni:
@@ -142,9 +142,7 @@ class Bfloat16Product(Product):
     steps = 32
     operand_step_bytes = 4 if TARGET.bfloat16 else 8
     operand_bytes = steps * operand_step_bytes
-
-    def start(self, b: Builder, operand: Value) -> Value:
-        return _FLOATS(None)
+    sums_type = _FLOATS
 
     def accumulate(self, b: Builder, sums: Value, inputs: Value, columns: Value) -> Value:
         if TARGET.bfloat16:
@@ -194,8 +192,13 @@ def _emit_tile(
     strips = max(n for n in (1, 2, 4) if n * per_strip * rows <= tall * wide)
     row_operands = [b.add(operands, I64(row * product.operand_bytes)) for row in range(rows)]
     with cgutils.for_range_slice(b, I64(0), I64(STRIPS), I64(strips)) as (first, _):
-        starts = [[product.start(b, operand)] * strips * per_strip for operand in row_operands]
-        cells = [[cgutils.alloca_once_value(b, start) for start in row] for row in starts]
+        cells = [
+            [
+                cgutils.alloca_once_value(b, product.sums_type(None))
+                for _ in range(strips * per_strip)
+            ]
+            for _ in row_operands
+        ]
         with cgutils.for_range(b, I64(product.steps)) as step:
             columns = []
             for strip in (b.add(first, I64(n)) for n in range(strips)):

@@ -57,6 +57,7 @@ from octavo.simd.vector import (
 SPAN_BLOCKS = LANES // BLOCK_TOKENS
 BAND_ROWS = 12  # rows whose scores stay in the first-level cache beside the span's panels
 _HEADROOM = np.float32(8)  # in powers of two, so that a row's peak is seldom raised twice
+_SPANS_AHEAD = 2  # of prefetching
 SEGMENT_BLOCKS = SEGMENT_TOKENS // BLOCK_TOKENS
 
 
@@ -122,7 +123,7 @@ def _read_segment(
         return at(decoder.cache, step.block_ids[table + min(block, last_block)]) + head_offset
 
     # Each of a span's four parts (reading keys, reading values, and the two products) prefetches
-    # one page: of the next span, or at the end of the next head's first, the likely next task.
+    # one page: of a later span, or near the end one of the next head's, the likely next task.
     part = layer.page_bytes // (groups * STRIPS)
     seen_from = max(0, position + 1 - layer.window) // LANES * SPAN_BLOCKS
     first_block = max(seen_from, segment * SEGMENT_BLOCKS)
@@ -132,9 +133,10 @@ def _read_segment(
     )
     for here in range(first_block, end_block, SPAN_BLOCKS):
         is_last, start = here + SPAN_BLOCKS > last_block, here * BLOCK_TOKENS
-        ahead, shift = here + SPAN_BLOCKS, 0
+        ahead, shift = here + _SPANS_AHEAD * SPAN_BLOCKS, 0
         if ahead >= task_end:
-            ahead, shift = task_start, layer.page_bytes
+            ahead = task_start + (ahead - task_end) // SPAN_BLOCKS * SPAN_BLOCKS
+            shift = layer.page_bytes
         # Stale integers are harmless at a weight of zero, but stale floats may be NaN.
         slots = last_block + 1 - here if is_last and is_scaled(layer) else SPAN_BLOCKS
         for side, panels in ((KEYS, at(scratch.keys, 0)), (VALUES, at(scratch.values, 0))):

@@ -4,7 +4,7 @@ import numpy as np
 
 from octavo.backends.cpu.kernels.layout import INT8, INT16, Record
 from octavo.simd.compiler import inline, kernel
-from octavo.simd.memory import store_float, store_short
+from octavo.simd.memory import store_float
 from octavo.simd.minifloats import store_bfloat16_operand
 from octavo.simd.target import TARGET
 from octavo.simd.tiles import (
@@ -14,6 +14,7 @@ from octavo.simd.tiles import (
     multiply_bfloat16,
     multiply_int8,
     multiply_int16,
+    store_correction,
 )
 from octavo.simd.vector import (
     VECTOR_BYTES,
@@ -40,7 +41,7 @@ NATIVE_BFLOAT16 = TARGET.bfloat16
 
 _PER_PAIR = np.float32(1 / Int8Product.pair_limit)
 _PER_NORM = np.float32(1 / Int8Product.input_norm_limit)
-_INT8_SCALE, _INT8_TOTALS = Int8Product.scale_offset, Int8Product.totals_offset
+_INT8_SCALE = Int8Product.scale_offset
 _PER_INT16, _INT16_SCALE = np.float32(1 / Int16Product.input_limit), Int16Product.scale_offset
 ONE, TINY = np.float32(1), np.float32(1e-30)
 
@@ -80,8 +81,7 @@ def write_input(matrix: Record, operands: int, group: int, row: int, rows: int, 
     store_int8(target, x)
     store_float(target + _INT8_SCALE, scale)
     first, second = half_totals(x)
-    store_short(target + _INT8_TOTALS, np.int16(first))
-    store_short(target + _INT8_TOTALS + 2, np.int16(second))
+    store_correction(target, np.int32(first), np.int32(second))
 
 
 @kernel

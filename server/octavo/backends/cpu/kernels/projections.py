@@ -27,7 +27,7 @@ from octavo.backends.cpu.kernels.operands import (
     write_operand,
 )
 from octavo.simd.compiler import inline, kernel
-from octavo.simd.memory import at
+from octavo.simd.memory import at, prefetch_all
 from octavo.simd.tiles import STRIPS
 from octavo.simd.vector import (
     LOG2_E,
@@ -90,7 +90,8 @@ def project(
     """sums[count, 64] = one panel of the matrix's output, for rows `first` on of `rows`."""
     size, piece = OPERAND_BYTES[matrix.format], PANEL_BYTES[matrix.format] // STRIPS
     strip = matrix.groups * piece
-    start = matrix.weights + panel * STRIPS * strip
+    start, column = matrix.weights + panel * STRIPS * strip, panel * VECTOR_BYTES
+    prefetch_all(matrix.scales + column, VECTOR_BYTES)
     for row in range(count):
         store(sums + row * VECTOR_BYTES, splat(0))
     for group in range(matrix.groups):
@@ -99,7 +100,6 @@ def project(
         if later >= start + strip:  # on to the next panel
             later += (STRIPS - 1) * strip
         multiply(matrix.format, sums, inputs, count, (here, strip), (later, strip), piece)
-    column = panel * VECTOR_BYTES
     for row in range(count):
         x = load(sums + row * VECTOR_BYTES) * load(matrix.scales + column)
         store(sums + row * VECTOR_BYTES, x + load(matrix.biases + column) if matrix.biases else x)

@@ -27,8 +27,9 @@ from octavo.backends.cpu.kernels.projections import (
 )
 from octavo.backends.cpu.kernels.sharing import claim, queue_start, wait_for
 from octavo.simd.compiler import entry, inline
-from octavo.simd.memory import add_to, at, offer_core
+from octavo.simd.memory import add_to, at, offer_core, prefetch_all
 from octavo.simd.tiles import WHOLE_TILES
+from octavo.simd.vector import VECTOR_BYTES
 
 HEAD = MATRICES_PER_LAYER  # the role of the last matrix
 PHASES_PER_MATRIX = 2  # making its input, and multiplying
@@ -73,6 +74,9 @@ def run_step(decoder: Decoder, step: Step, scratch: Scratch, thread: int) -> Non
         # Past the last layer's keys and values, only rows with logits matter.
         is_tail = last - MATRICES_PER_LAYER < number < last
         offer_core()  # if another program is due a turn, better now than with a task in hand
+        if is_product and role != HEAD:  # what this phase or the next will wait for
+            following = decoder.matrices[number + 1]
+            prefetch_all(following.input_gains, following.groups * VECTOR_BYTES)
         counters = at(step.progress, phase, 0)
         task, emptied = claim(counters, threads, tasks, thread, 0)
         done = 0

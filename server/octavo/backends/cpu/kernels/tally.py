@@ -1,7 +1,8 @@
 """A softmax's running state for some rows: float32 [head groups + 2, rows, 64].
 
 The planes are the weighted sums of the values, then the weights' totals (not yet summed over
-lanes), then in each row's first lane the peak that all of them are relative to. No score is above it.
+lanes), then in each row's first lane the peak that all of them are relative to. No score is
+above it.
 """
 
 from typing import Any
