@@ -80,7 +80,7 @@ class Product(ABC):
 
 
 class Int8Product(Product):
-    """Panels hold weights plus 128. Operands end with a float32 scale and `store_correction`'s word.
+    """Panels hold weights plus 128. Operands end with a float32 scale and a correction.
 
     Without VNNI, the products of each half of the inputs (see `half_totals`) are summed in 16 bits,
     which is nearly twice as fast as widening each pair. That is exact because the quantizers keep
@@ -192,13 +192,8 @@ def _emit_tile(
     strips = max(n for n in (1, 2, 4) if n * per_strip * rows <= tall * wide)
     row_operands = [b.add(operands, I64(row * product.operand_bytes)) for row in range(rows)]
     with cgutils.for_range_slice(b, I64(0), I64(STRIPS), I64(strips)) as (first, _):
-        cells = [
-            [
-                cgutils.alloca_once_value(b, product.sums_type(None))
-                for _ in range(strips * per_strip)
-            ]
-            for _ in row_operands
-        ]
+        zeros = [product.sums_type(None)] * strips * per_strip
+        cells = [[cgutils.alloca_once_value(b, zero) for zero in zeros] for _ in row_operands]
         with cgutils.for_range(b, I64(product.steps)) as step:
             columns = []
             for strip in (b.add(first, I64(n)) for n in range(strips)):
