@@ -185,7 +185,9 @@ def test_echo_scores_the_prompt_even_when_it_is_cached(live, max_tokens):
     scores = reply["logprobs"]
     assert len(scores["token_logprobs"]) == 100 + max_tokens  # even though the new token is EOS
     assert scores["token_logprobs"][0] is scores["top_logprobs"][0] is None
-    expected = torch.tensor(models.expected_logits(models.SMOL, tokens)).log_softmax(-1)
+    is_e5m2 = "--kv-cache-dtype=fp8_e5m2" in live.process.args
+    cache = models.TruncatedE5m2Cache() if is_e5m2 else None
+    expected = torch.tensor(models.expected_logits(models.SMOL, tokens, cache)).log_softmax(-1)
     assert (
         np.abs(expected[range(99), tokens[1:]].numpy() - scores["token_logprobs"][1:100]).mean()
         < 0.15

@@ -1,9 +1,13 @@
 """Guessing ahead: what it gets right, what it costs, and that it changes nothing."""
 
+import itertools
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from octavo.engine.clock import StepClock
+from octavo.engine.draft_model import DraftModel
 from octavo.engine.interfaces import Run
 from octavo.engine.sequence import Sequence
 from octavo.engine.speculation import Speculator
@@ -76,6 +80,15 @@ def test_an_unfit_draft_model_is_refused(backend_for, tiny):
         backend_for(tiny(), load=False, draft_model=str(tiny()), speculation="none")
 
 
+def test_the_cache_size_covers_a_draft_models_cache_too(backend_for, tiny):
+    def blocks(**settings):
+        backend = backend_for(tiny(), load=False, kv_cache_size="8MiB", **settings)
+        return backend.load().executor.block_count
+
+    backend_for(tiny())
+    assert blocks(draft_model=str(tiny())) == blocks() // 2
+
+
 def speed_up(plain_s, draft_row_s, is_right, first_s=0.0):
     """Of one stream that repeats itself, on a pretend clock that has prompts' rows take 1 ms."""
     clock, speculator = StepClock(hidden_size=10**6), Speculator()
@@ -107,3 +120,30 @@ def test_guesses_are_made_only_when_rows_are_cheap():
 def test_guessing_that_does_not_pay_is_stopped_by_its_account(draft_row_s, is_right):
     """Both look cheap and likely beforehand: the first always misses, the second is slow."""
     assert 0.97 < speed_up(0.1, draft_row_s, is_right) < 0.995
+
+
+@pytest.mark.parametrize("pass_s", [0.005, 0.03, 0.5])
+def test_a_draft_model_that_is_always_wrong_costs_under_three_percent(monkeypatch, pass_s):
+    """Over many short replies, each of which it starts with fresh hope. Steps take 100 ms."""
+    time = SimpleNamespace(now=0.0, perf_counter=lambda: time.now)
+    for module in "draft_model", "speculation":
+        monkeypatch.setattr(f"octavo.engine.{module}.time", time)
+
+    def forward(batch):
+        time.now += pass_s
+        return np.tile(np.float32([9, 0]), (len(batch.logit_rows), 1))
+
+    executor = SimpleNamespace(block_tokens=16, forward=forward)
+    draft = DraftModel(executor, own_vocab_size=2, vocab_size=2, hidden_size=10**6, max_len=99)
+    clock, speculator, fresh = StepClock(hidden_size=10**6), Speculator(draft), itertools.count(2)
+    clock.record([Run([0] * 100, 0, [], range(0))], 0.1)
+    for _ in range(100):
+        sequence = Sequence(Request(0, [1], Sampling(30, temperature=0)), 16)
+        sequence.blocks = [0, 1, 2]
+        while sequence.generated < 30:
+            sequence.computed = len(sequence.tokens) - 1
+            speculator.propose([sequence], clock, lambda *_: True)
+            sequence.tokens.append(next(fresh))
+            time.now += (seconds := 0.1 + 0.001 * len(sequence.drafts))
+            speculator.record(seconds, 1, 1 + len(sequence.drafts), 1)
+    assert 0.97 < 300 / time.now < 0.999

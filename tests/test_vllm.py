@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import json
 import os
 import re
 import shutil
@@ -63,6 +64,31 @@ def test_an_idle_engine_core_that_dies_takes_its_workers_along(serve):
     wait_for(lambda: "Restarting" in server.log)
 
 
+ABORT_AT_ONCE = """
+import json, sys
+from octavo.backends.choice import choose_backend
+from octavo.messages import Request, Sampling
+from octavo.settings import Settings
+
+engine = choose_backend(Settings(**json.loads(sys.argv[1]))).start()
+try:
+    engine.add(Request(0, [1], Sampling(5)))
+    engine.abort(0)
+    assert engine.step() is not None
+    assert not engine.has_work()
+finally:
+    engine.shutdown()
+"""
+
+
+@pytest.mark.vllm
+def test_an_abort_that_vllm_never_hears_of_is_still_reported(cache_dir):
+    """Or the gateway would take the worker's silence for a stall, and kill it."""
+    settings = models.ON_VLLM | {"model": models.SMOL, "cache_dir": str(cache_dir)}
+    command = [VLLM_VENV / "bin/python", "-c", ABORT_AT_ONCE, json.dumps(settings)]
+    subprocess.run(command, env=os.environ | {"VLLM_NO_USAGE_STATS": "1"}, check=True)
+
+
 @pytest.mark.vllm
 def test_a_misspelled_engine_argument_is_named(serve):
     server = serve(*on_vllm(enforce_eagre=True), model=models.SMOL, wait=False)
@@ -99,7 +125,6 @@ def type_errors(adapter, scratch):
         "vllm.config.*",
         "vllm.inputs.*",
         "vllm.engine.protocol",
-        "vllm.v1.engine.core_client",
         "vllm.v1.spec_decode.metrics",
     )
     behind += "msgspec.*", "pydantic.*", "vllm.v1.serial_utils"  # its classes build on these

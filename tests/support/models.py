@@ -154,8 +154,18 @@ def reference_model(name):
     ).requires_grad_(False)
 
 
-def expected_logits(name, tokens):
-    return reference_model(name)(torch.tensor([tokens])).logits[0].numpy()
+class TruncatedE5m2Cache(transformers.DynamicCache):
+    """vLLM's CPU kernels keep the high byte of a float16, where Octavo's round to the nearest."""
+
+    def update(self, keys, values, *rest, **options):
+        keys, values = (
+            (x.half().view(torch.int16) & -256).view(torch.half).float() for x in (keys, values)
+        )
+        return super().update(keys, values, *rest, **options)
+
+
+def expected_logits(name, tokens, cache=None):
+    return reference_model(name)(torch.tensor([tokens]), past_key_values=cache).logits[0].numpy()
 
 
 def prose_tokens(name, count):

@@ -1,6 +1,5 @@
 """What the back ends that run on Octavo's own engine have in common."""
 
-import dataclasses
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
@@ -79,6 +78,11 @@ class PagedBackend(Backend):
         return engine
 
     def plan_resources(self, weight_bytes: int, token_bytes: int, block_tokens: int) -> Resources:
+        """A draft model's weights and cache count with the served model's."""
+        self._weight_bytes, self._token_bytes = weight_bytes, token_bytes
+        if draft := self._draft:
+            weight_bytes += draft._weight_bytes
+            token_bytes += draft._token_bytes
         resources = plan_resources(
             self.settings,
             self.host,
@@ -89,10 +93,7 @@ class PagedBackend(Backend):
             block_tokens=block_tokens,
             block_count=self._block_count,
         )
-        if draft := self._draft:
-            left = self.host.memory_bytes - resources.total_bytes
-            reason = "what the served model leaves for --draft-model; lower --kv-cache-size"
-            draft.host = dataclasses.replace(self.host, memory_bytes=left, memory_reason=reason)
+        if draft:
             resources.reasons["Draft model"] = draft.model.source.name
         return resources
 

@@ -24,7 +24,6 @@ class Plan:
 class Resources:
     block_count: int
     max_model_len: int
-    total_bytes: int  # of weights and cache
     reasons: dict[str, str]
 
 
@@ -97,4 +96,4 @@ def plan_resources(
     }
     if host.has_amx:
         reasons["AMX"] = "this CPU has it; the openvino and vllm back ends use it, and cpu does not"
-    return Resources(capacity // block_tokens, max_model_len, weight_bytes + cache_bytes, reasons)
+    return Resources(capacity // block_tokens, max_model_len, reasons)

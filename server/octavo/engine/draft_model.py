@@ -23,6 +23,7 @@ _FEW_ROWS = 4  # cost no more than the pass that a guess needs anyway
 _LEADS = 0.4, 0.8, 1.3, 2, 3, 4.5
 _FIRST_RATES = 0.33, 0.43, 0.53, 0.65, 0.78, 0.88, 0.96
 _LEAD_MEMORY, _SEQUENCE_MEMORY = 100, 32  # guesses that a rate mostly rests on
+_USUAL_RATE = 0.7
 _USUAL_SAVING = 0.25  # of the time of a reply
 _USUAL_REPLY_TOKENS = 256
 
@@ -30,7 +31,7 @@ _USUAL_REPLY_TOKENS = 256
 @dataclass
 class _Progress:
     computed: int  # the sequence's final tokens that this model has read
-    hit_rate: float = 0.7
+    hit_rate: float = _USUAL_RATE
     guessed_at: int = 0
     guesses: list[tuple[int, int]] = field(default_factory=list)  # each token, and its lead's rank
 
@@ -80,6 +81,8 @@ class DraftModel:
         for sequence, bars in bars_of.items():
             progress, known = self._review(sequence), len(sequence.tokens)
             if progress.hit_rate < bars[0] + pass_bar or known + len(bars) > self._max_len:
+                # A hard passage ends, so its misses are slowly forgotten.
+                progress.hit_rate += (_USUAL_RATE - progress.hit_rate) / _LEAD_MEMORY
                 continue
             is_behind = progress.computed < known
             if room and is_behind and self._is_worth_reading(sequence, token_s, credit_s):

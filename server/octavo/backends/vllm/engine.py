@@ -15,6 +15,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.inputs import tokens_input
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.core_client import AsyncMPClient
 from vllm.v1.metrics.loggers import StatLoggerBase
 from vllm.v1.metrics.stats import IterationStats, SchedulerStats
 
@@ -94,6 +95,7 @@ class VllmEngine:
     def abort(self, request_id: int) -> None:
         if (task := self._tasks.get(request_id)) and not task.cancelling():
             task.cancel()  # `generate` then aborts it in the engine core
+        self._news.set()  # vLLM may never have heard of it, but the gateway awaits a report
 
     def has_work(self) -> bool:
         stats = self._report.stats
@@ -124,10 +126,11 @@ class VllmEngine:
 
     async def _keep_waking(self) -> None:
         """An idle engine core can sleep through its SIGTERM. Any message makes it notice."""
+        core: AsyncMPClient = self._llm.engine_core
         with contextlib.suppress(Exception):  # it has gone
             while True:
                 await asyncio.sleep(_WAKE_S)
-                await self._llm.engine_core.abort_requests_async(["no such request"])
+                await core.abort_requests_async(["no such request"])
 
     async def _listen(self) -> None:
         with contextlib.suppress(TimeoutError):
