@@ -54,7 +54,7 @@ class CpuBackend(PagedBackend):
         weights, measured = open_entry(settings, self.model, arch, self.threads)
         formats = self._settle_cache(measured)
         resources = self._plan_resources(formats)
-        if "bf16" in formats and resources.max_model_len < self._hoped.max_model_len:
+        if not self._block_count and resources.max_model_len < self._hoped.max_model_len:
             log.warning(
                 "With those layers in bf16, the context is %s", resources.reasons["Context"]
             )
