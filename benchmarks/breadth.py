@@ -109,6 +109,7 @@ def main() -> None:
         time_request(port, *REQUESTS["A schema of 20 fields"](1))  # indexes the vocabulary
         for name, make in REQUESTS.items():
             row(name, *(time_request(port, *make(scale)) for scale in (1, 10)))
+    time_quality(args.model, args.flags, 20)  # prepares the unquantized model
     row("`quality`, 200 tokens", *(time_quality(args.model, args.flags, n) for n in (200, 2000)))
 
 

@@ -1,6 +1,5 @@
 """Guessing ahead: what it gets right, what it costs, and that it changes nothing."""
 
-import itertools
 from types import SimpleNamespace
 
 import numpy as np
@@ -122,20 +121,20 @@ def test_guessing_that_does_not_pay_is_stopped_by_its_account(draft_row_s, is_ri
     assert 0.97 < speed_up(0.1, draft_row_s, is_right) < 0.995
 
 
-@pytest.mark.parametrize("pass_s", [0.005, 0.03, 0.5])
-def test_a_draft_model_that_is_always_wrong_costs_under_three_percent(monkeypatch, pass_s):
-    """Over many short replies, each of which it starts with fresh hope. Steps take 100 ms."""
+def draft_speed_up(monkeypatch, pass_seconds, is_right):
+    """Over many short replies that count upwards, on a pretend clock. Steps take 100 ms, and the
+    draft model's passes take `pass_seconds`, the last of which repeats."""
     time = SimpleNamespace(now=0.0, perf_counter=lambda: time.now)
     for module in "draft_model", "speculation":
         monkeypatch.setattr(f"octavo.engine.{module}.time", time)
 
     def forward(batch):
-        time.now += pass_s
-        return np.tile(np.float32([9, 0]), (len(batch.logit_rows), 1))
+        time.now += pass_seconds.pop(0) if len(pass_seconds) > 1 else pass_seconds[0]
+        return 9 * np.eye(99, dtype=np.float32)[(batch.token_ids[batch.logit_rows] + 1) * is_right]
 
     executor = SimpleNamespace(block_tokens=16, forward=forward)
-    draft = DraftModel(executor, own_vocab_size=2, vocab_size=2, hidden_size=10**6, max_len=99)
-    clock, speculator, fresh = StepClock(hidden_size=10**6), Speculator(draft), itertools.count(2)
+    draft = DraftModel(executor, own_vocab_size=99, vocab_size=99, hidden_size=10**6, max_len=99)
+    clock, speculator = StepClock(hidden_size=10**6), Speculator(draft)
     clock.record([Run([0] * 100, 0, [], range(0))], 0.1)
     for _ in range(100):
         sequence = Sequence(Request(0, [1], Sampling(30, temperature=0)), 16)
@@ -143,7 +142,20 @@ def test_a_draft_model_that_is_always_wrong_costs_under_three_percent(monkeypatc
         while sequence.generated < 30:
             sequence.computed = len(sequence.tokens) - 1
             speculator.propose([sequence], clock, lambda *_: True)
-            sequence.tokens.append(next(fresh))
-            time.now += (seconds := 0.1 + 0.001 * len(sequence.drafts))
-            speculator.record(seconds, 1, 1 + len(sequence.drafts), 1)
-    assert 0.97 < 300 / time.now < 0.999
+            drafts = len(sequence.drafts)
+            new = 1 + drafts * is_right
+            sequence.tokens += [len(sequence.tokens) + 1 + n for n in range(new)]
+            time.now += (seconds := 0.1 + 0.001 * drafts)
+            speculator.record(seconds, 1, 1 + drafts, new)
+    return 300 / time.now
+
+
+@pytest.mark.parametrize("pass_s", [0.005, 0.03, 0.5])
+def test_a_draft_model_that_is_always_wrong_costs_under_three_percent(monkeypatch, pass_s):
+    assert 0.97 < draft_speed_up(monkeypatch, [pass_s], is_right=False) < 0.999
+
+
+def test_slow_first_passes_do_not_retire_a_draft_model(monkeypatch):
+    usual = draft_speed_up(monkeypatch, [0.005], is_right=True)
+    assert usual > 3
+    assert draft_speed_up(monkeypatch, [0.1] * 14 + [0.005], is_right=True) > 0.8 * usual

@@ -23,6 +23,7 @@ _FEW_ROWS = 4  # cost no more than the pass that a guess needs anyway
 _LEADS = 0.4, 0.8, 1.3, 2, 3, 4.5
 _FIRST_RATES = 0.33, 0.43, 0.53, 0.65, 0.78, 0.88, 0.96
 _LEAD_MEMORY, _SEQUENCE_MEMORY = 100, 32  # guesses that a rate mostly rests on
+_PASS_MEMORY = 8
 _USUAL_RATE = 0.7
 _USUAL_SAVING = 0.25  # of the time of a reply
 _USUAL_REPLY_TOKENS = 256
@@ -59,6 +60,7 @@ class DraftModel:
         self._progress: dict[Sequence, _Progress] = {}
         self._prefix_in: dict[int, bytes] = {}  # what each full block holds here
         self._rates = list(_FIRST_RATES)
+        self._pass_s = 0.0  # of a pass that only guesses
         executor.forward(Batch.of([Run([0], 0, [0], range(1))], executor.block_tokens))  # warms it
 
     def keep_only(self, running: list[Sequence]) -> None:
@@ -74,9 +76,8 @@ class DraftModel:
     ) -> None:
         """Replaces the `drafts` of those sequences that it can guess for."""
         # A pass of this model must pay for itself too.
-        pass_bar = (
-            0.0 if np.isinf(self._clock.pass_s) else self._clock.pass_s / token_s / len(bars_of)
-        )
+        pass_bar = self._pass_s / token_s / len(bars_of)
+        self._pass_s *= 1 - 1 / _LEAD_MEMORY  # or one slow spell could rule out all later passes
         room, runs, attempts = STEP_ROWS, {}, {}
         for sequence, bars in bars_of.items():
             progress, known = self._review(sequence), len(sequence.tokens)
@@ -177,5 +178,7 @@ class DraftModel:
     def _forward(self, runs: list[Run]) -> Logits:
         started = time.perf_counter()
         logits = self.executor.forward(Batch.of(runs, self.executor.block_tokens))
-        self._clock.record(runs, time.perf_counter() - started)
+        self._clock.record(runs, seconds := time.perf_counter() - started)
+        if all(len(run.token_ids) <= _FEW_ROWS for run in runs):
+            self._pass_s += (seconds - self._pass_s) / _PASS_MEMORY
         return logits
