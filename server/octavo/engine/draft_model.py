@@ -9,8 +9,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from octavo.engine.clock import StepClock
 from octavo.engine.grammar import GrammarError
 from octavo.engine.interfaces import Batch, Executor, Logits, Run
