@@ -88,6 +88,7 @@ def test_a_conversation(page):
     assert "Eiffel" in answer(page)
     expect(page.locator("#first")).to_have_text(re.compile(r"^\d+ ms$"))
     expect(page.locator("#speed")).to_have_text(re.compile(r"^[\d.]+ tokens/s$"))
+    expect(page.locator("#running")).to_have_text("0")
     if path := os.environ.get("SCREENSHOT"):  # for the README
         page.screenshot(path=path)
     page.get_by_role("button", name="New chat").click()
