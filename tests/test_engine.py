@@ -114,6 +114,15 @@ def test_long_and_short_prompts_do_not_starve_each_other(make_engine):
     assert all(ended[step] <= step + 1 for step in range(1, 45))
 
 
+def test_prompts_of_like_length_are_read_one_after_the_other(make_engine):
+    engine, ended = make_engine(budget=20), {}
+    for number, length in enumerate([200, 180]):
+        engine.add(Request(number, [number + 5] * length, Sampling(1)))
+    for step in range(1, 20):
+        ended |= {delta.id: step for delta in engine.step().deltas}
+    assert ended == {0: 10, 1: 19}
+
+
 def test_scoring_takes_few_rows_of_logits_at_a_time(make_engine):
     request = Request(0, TOKENS * 3, Sampling(0, logprobs=1, score_prompt=True))
     deltas, _ = run_engine(make_engine(), [(0, request)])
