@@ -72,6 +72,17 @@ def test_each_back_end_takes_a_draft_model(backend_for, tiny, monkeypatch, setti
     assert counts(stats)[0] > 20
 
 
+def test_replies_that_should_repeat_get_no_guesses_in_openvinos_narrow_formats(
+    backend_for, tiny, monkeypatch
+):
+    monkeypatch.setattr("octavo.backends.paged.Speculator", EagerSpeculator)
+    backend_for(tiny(), backend="openvino")
+    engine = backend_for(tiny(), load=False, backend="openvino").start()
+    for extra in {}, {"seed": 0}, {"temperature": 0}, {"top_k": 1}:
+        request = Request(0, [5] * 20, Sampling(20, logit_bias={5: 100.0}, **extra))
+        assert bool(counts(run_engine(engine, [(0, request)])[1])[1]) == (not extra)
+
+
 def test_an_unfit_draft_model_is_refused(backend_for, tiny):
     with pytest.raises(OctavoError, match="has another tokenizer"):
         backend_for(tiny(), load=False, draft_model=models.SMOL)

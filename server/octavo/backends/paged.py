@@ -27,6 +27,7 @@ class Loaded:
     max_model_len: int
     weight_bytes: int
     token_bytes: int  # in the cache
+    is_exact: bool = True  # a row's logits do not noticeably depend on the rest of its step
 
 
 class PagedBackend(Backend):
@@ -67,7 +68,7 @@ class PagedBackend(Backend):
             max_model_len=loaded.max_model_len,
             max_running=settings.max_num_seqs,
             step_tokens=self.step_tokens,
-            speculator=Speculator(self._load_draft(loaded))
+            speculator=Speculator(self._load_draft(loaded), loaded.is_exact)
             if settings.speculation == "lookup"
             else None,
         )

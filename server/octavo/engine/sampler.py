@@ -62,6 +62,8 @@ class Sampler:
         self._sampling = sampling = request.sampling
         self._grammar = grammar
         self.seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
+        is_greedy = sampling.temperature < _GREEDY_BELOW or sampling.top_k == 1
+        self.is_random = sampling.seed is None and not is_greedy
         self.lead = 0.0  # of the latest choice
         self._generated = 0
         self._bias_ids = np.array(list(sampling.logit_bias), np.int64)

@@ -25,8 +25,10 @@ _MOST_NOISE = 1.1
 
 
 class Speculator:
-    def __init__(self, draft_model: DraftModel | None = None) -> None:
-        self.draft_model = draft_model
+    def __init__(self, draft_model: DraftModel | None = None, is_exact: bool = True) -> None:
+        """Unless `is_exact`, extra rows disturb a step's logits, so replies that should repeat
+        get no guesses."""
+        self.draft_model, self._is_exact = draft_model, is_exact
         self._histories: dict[Sequence, History] = {}
         self._credit_s = _FIRST_CREDIT_S
         self._drafting_s = 0.0  # in this step
@@ -44,7 +46,7 @@ class Speculator:
         unsure = {}
         for sequence, history in self._histories.items():
             sequence.drafts = []
-            if bars and sequence.generated:
+            if bars and sequence.generated and (self._is_exact or sequence.sampler.is_random):
                 history.extend(sequence.tokens)
                 own = bars[: sequence.sampling.max_tokens - sequence.generated - 1]
                 sequence.drafts = history.drafts(own)

@@ -99,7 +99,14 @@ class OpenVinoBackend(PagedBackend):
         log.info("As compiled, the %s cache is %s", layout.dtype, resources.reasons["Cache memory"])
         log.info("As compiled, the context is %s", resources.reasons["Context"])
         executor = OpenVinoExecutor(compiled, layout, resources.block_count, self._on_cpu)
-        return Loaded(executor, resources.max_model_len, weight_bytes, token_bytes)
+        # Its kernels sum in an order that suits the step, and any narrow format magnifies that.
+        is_exact = (
+            self._on_cpu
+            and layout.dtype == "f32"
+            and compiled.get_property("INFERENCE_PRECISION_HINT") == ov.Type.f32
+            and not compiled.get_property("DYNAMIC_QUANTIZATION_GROUP_SIZE")
+        )
+        return Loaded(executor, resources.max_model_len, weight_bytes, token_bytes, is_exact)
 
     def _find_ir(self) -> Path:
         source, weights = self.model.source, self.settings.weights
