@@ -23,7 +23,7 @@ from load import complete
 from safetensors.numpy import save_file
 from servers import octavo_command, running
 
-from octavo.host import inspect_host
+from octavo.config.host import inspect_host
 from octavo.simd.compiler import entry
 from octavo.simd.memory import allocate, at
 from octavo.simd.vector import load, splat, total

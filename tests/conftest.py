@@ -9,11 +9,11 @@ from hypothesis import settings as hypothesis_settings
 
 import octavo.backends.openvino  # noqa: F401  (turns usage reports off before anything imports OpenVINO)
 from octavo.backends.choice import choose_backend
+from octavo.config.settings import Settings
 from octavo.engine.draft_model import DraftModel
 from octavo.engine.engine import PagedEngine
 from octavo.engine.grammar import GrammarCompiler
 from octavo.models import store
-from octavo.settings import Settings
 from support import executors, models, servers
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

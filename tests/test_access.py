@@ -6,7 +6,7 @@ import shutil
 import psutil
 import pytest
 
-from octavo.errors import OctavoError
+from octavo.diagnostics.errors import OctavoError
 from support import models
 
 KEY, SECRET = "sesame-4711", "my private words"

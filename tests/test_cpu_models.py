@@ -11,7 +11,7 @@ from compressed_tensors import quantization as ct
 from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
 
-from octavo.errors import OctavoError, UnsupportedModel
+from octavo.diagnostics.errors import OctavoError, UnsupportedModel
 from support import models
 from support.executors import CPU_FORMATS, error_bound, logits_of
 from support.models import TOKENS, expected_logits, relative_error

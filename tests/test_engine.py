@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from octavo.engine.clock import StepClock
-from octavo.engine.interfaces import Run
+from octavo.engine.interfaces import Chunk
 from octavo.engine.sequence import Sequence
-from octavo.messages import Constraint, Request, Sampling
+from octavo.protocol.messages import Constraint, Request, Sampling
 from support import models
 from support.executors import joined, run_engine
 from support.models import TOKENS
@@ -22,7 +22,7 @@ samplings = st.builds(
     seed=st.integers(0, 9),
     frequency_penalty=st.sampled_from([0.0, -0.5]),
     logprobs=st.just(2),
-    score_prompt=st.booleans(),
+    with_prompt_logprobs=st.booleans(),
     constraint=st.none() | st.just(Constraint("regex", "(ab|cd){30}")),
     stop_token_ids=st.just(frozenset([models.EOS, 7])),
 )
@@ -62,7 +62,7 @@ def test_results_do_not_depend_on_company(make_engine, model, work, aborts, crow
     for _, request in arrivals:
         if request.id not in [request_id for _, request_id in aborts]:
             alone, deltas = run_engine(make_engine(model), [(0, request)])[0], together[request.id]
-            for field in "token_ids", "scores", "prompt_scores":
+            for field in "token_ids", "logprobs", "prompt_logprobs":
                 assert joined(deltas, field) == joined(alone[request.id], field)
             assert [bool(delta.finish_reason) for delta in deltas] == [False] * (
                 len(deltas) - 1
@@ -83,7 +83,7 @@ def test_preemption_reuse_and_drafts_together_change_nothing(make_engine, guesse
     assert together[3][0].cached_tokens == 48
     for _, request in arrivals:
         alone, _ = run_engine(make_engine(), [(0, request)])
-        assert joined(together[request.id], "scores") == joined(alone[request.id], "scores")
+        assert joined(together[request.id], "logprobs") == joined(alone[request.id], "logprobs")
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
@@ -92,7 +92,7 @@ def test_a_long_context_gives_the_same_bits_however_it_is_shared_out(make_engine
     request = Request(0, (TOKENS * 11)[:1530], Sampling(12, seed=1, logprobs=2))
     model = family, "int8", "fp8_e4m3"
     alone, *others = (
-        joined(run_engine(make_engine(model, **options), [(0, request)])[0][0], "scores")
+        joined(run_engine(make_engine(model, **options), [(0, request)])[0][0], "logprobs")
         for options in ({"threads": 1}, {"threads": 5, "budget": 5}, {"guesser": "lookup"})
     )
     assert others == [alone, alone]
@@ -124,10 +124,10 @@ def test_prompts_of_like_length_are_read_one_after_the_other(make_engine):
 
 
 def test_scoring_takes_few_rows_of_logits_at_a_time(make_engine):
-    request = Request(0, TOKENS * 3, Sampling(0, logprobs=1, score_prompt=True))
+    request = Request(0, TOKENS * 3, Sampling(0, logprobs=1, with_prompt_logprobs=True))
     deltas, _ = run_engine(make_engine(), [(0, request)])
-    assert max(len(delta.prompt_scores) for delta in deltas[0]) == 64
-    assert (len(joined(deltas[0], "prompt_scores")), joined(deltas[0])) == (449, [])
+    assert max(len(delta.prompt_logprobs) for delta in deltas[0]) == 64
+    assert (len(joined(deltas[0], "prompt_logprobs")), joined(deltas[0])) == (449, [])
 
 
 @pytest.mark.parametrize("cache", ["fp8_e4m3", "bf16"])
@@ -145,7 +145,7 @@ def test_non_finite_logits_fail_one_request_and_are_not_cached(cache, tmp_path, 
     )
     assert [(delta.finish_reason, delta.token_ids) for delta in deltas[0]] == [("error", [])]
     assert len(joined(deltas[1])) == 5
-    assert joined(deltas[2], "scores") == joined(deltas[1], "scores")  # in the poisoned blocks
+    assert joined(deltas[2], "logprobs") == joined(deltas[1], "logprobs")  # in the poisoned blocks
     assert len(engine._scheduler.pool._block_of) == 2  # one block from each good request
 
 
@@ -158,8 +158,8 @@ def test_a_bad_grammar_fails_only_its_request(make_engine):
 @pytest.mark.parametrize(("position", "rows"), [(0, 100), (2880, 48), (20_000, 24)])
 def test_steps_shrink_as_a_prompt_deepens_beside_a_stream(position, rows):
     clock = StepClock(hidden_size=960)
-    clock.record([Run([0], 0, [], range(1))], 0.012)
-    clock.record([Run([0] * 100, 0, [], range(0))], 0.158)
+    clock.record([Chunk([0], 0, [], range(1))], 0.012)
+    clock.record([Chunk([0] * 100, 0, [], range(0))], 0.158)
     stream, prompt = (Sequence(Request(0, [0] * n, Sampling(9)), 16) for n in (1, 30_000))
     stream.tokens.append(0)
     stream.computed, prompt.computed = 1, position

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from octavo.engine.interfaces import Batch, Run
-from octavo.messages import Request, Sampling
+from octavo.engine.interfaces import Batch, Chunk
+from octavo.protocol.messages import Request, Sampling
 from support.executors import joined, logits_of, run_engine
 from support.models import FLOAT32_OPENVINO, TOKENS
 
@@ -34,11 +34,11 @@ def test_chunking_and_block_order_do_not_matter(executor):
 def test_only_wanted_rows_come_back_from_a_mixed_batch(executor):
     first, second = list(range(10)), list(range(10, 20))
     expected = logits_of(executor, TOKENS), logits_of(executor, TOKENS[::-1])
-    runs = [Run(TOKENS[:70], 0, first, range(0))]
+    runs = [Chunk(TOKENS[:70], 0, first, range(0))]
     assert len(executor.forward(Batch.of(runs, executor.block_tokens))) == 0
     runs = [
-        Run(TOKENS[70:71], 70, first, range(1)),
-        Run(TOKENS[::-1][:40], 0, second, range(37, 40)),
+        Chunk(TOKENS[70:71], 70, first, range(1)),
+        Chunk(TOKENS[::-1][:40], 0, second, range(37, 40)),
     ]
     got = executor.forward(Batch.of(runs, executor.block_tokens))
     assert_same(got, np.concatenate([expected[0][70:71], expected[1][37:40]]))

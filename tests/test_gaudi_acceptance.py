@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from octavo.backends.hpu.device import detect_gaudi
-from octavo.fidelity import sample_text
+from octavo.quality.fidelity import sample_text
 from support import models
 from support.servers import is_gone, wait_for
 

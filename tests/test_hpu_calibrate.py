@@ -16,7 +16,7 @@ import pytest
 from octavo.backends.hpu.measurements import Node
 from octavo.backends.hpu.ranges import fix_cache_ranges, unify
 from octavo.calibration.prompts import read_prompts, tokenize
-from octavo.errors import OctavoError
+from octavo.diagnostics.errors import OctavoError
 from support import gaudi, models
 from support.servers import wait_for
 

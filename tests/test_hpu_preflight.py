@@ -17,7 +17,7 @@ import torch
 from octavo.backends.hpu import scales
 from octavo.backends.hpu.device import detect_gaudi
 from octavo.backends.hpu.inc_config import IncConfig
-from octavo.errors import OctavoError
+from octavo.diagnostics.errors import OctavoError
 from support import gaudi, models
 
 FIRST = "inc_output_hooks_maxabs_0_1"

@@ -9,12 +9,12 @@ from click.testing import CliRunner
 from neural_compressor.torch.algorithms.fp8_quant._core.scale_methods import round_scales_function
 from neural_compressor.torch.utils.auto_accelerator import INCAcceleratorType
 
-from octavo import cli
 from octavo.backends.hpu import scales, simulation
-from octavo.errors import OctavoError
-from octavo.fidelity import sample_text
-from octavo.quality import measure
-from octavo.settings import Settings
+from octavo.cli import commands as cli
+from octavo.cli.quality import measure
+from octavo.config.settings import Settings
+from octavo.diagnostics.errors import OctavoError
+from octavo.quality.fidelity import sample_text
 from support import fp8_checkpoints, models
 
 TOKENS = models.byte_tokenizer()(sample_text()).input_ids[:100]

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from octavo.backends.openvino import graph
-from octavo.errors import OctavoError
-from octavo.messages import Request, Sampling
+from octavo.diagnostics.errors import OctavoError
+from octavo.protocol.messages import Request, Sampling
 from support import models
 from support.executors import joined, logits_of, run_engine
 from support.models import FLOAT32_OPENVINO, TOKENS
@@ -112,7 +112,9 @@ def test_wrong_settings_are_named(settings, message, tiny, backend_for):
 
 
 def test_without_the_extra_the_error_has_the_install_command(tiny, cache_dir):
-    script = "import sys; sys.modules['openvino'] = None; from octavo.cli import main; main()"
+    script = (
+        "import sys; sys.modules['openvino'] = None; from octavo.cli.commands import main; main()"
+    )
     command = [sys.executable, "-c", script, "check", tiny("opt"), f"--cache-dir={cache_dir}"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1

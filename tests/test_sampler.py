@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from octavo.engine.sampler import NonFiniteLogits, Row, Sampler
-from octavo.messages import Request, Sampling
+from octavo.protocol.messages import Request, Sampling
 
 LOGITS = (np.random.default_rng(0).standard_normal(1000) * 2.5).astype(np.float32)
 

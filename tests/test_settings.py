@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from octavo import cli
 from octavo.backends.plan import plan_resources
-from octavo.errors import OctavoError
-from octavo.host import Host, inspect_host
-from octavo.settings import Settings, flag_name, load_settings
-from octavo.vllm_flags import HINTS
+from octavo.cli import commands as cli
+from octavo.config.host import Host, inspect_host
+from octavo.config.settings import Settings, flag_name, load_settings
+from octavo.config.vllm_flags import HINTS
+from octavo.diagnostics.errors import OctavoError
 
 CLEAN = (
     "model: a/b\nport: 9000\nkv_cache_dtype: fp8_e5m2\nkv_cache_size: 2GiB\nrevision: '0123456'\n"

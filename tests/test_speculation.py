@@ -5,13 +5,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from octavo.diagnostics.errors import OctavoError
 from octavo.engine.clock import StepClock
 from octavo.engine.draft_model import DraftModel
-from octavo.engine.interfaces import Run
+from octavo.engine.interfaces import Chunk
 from octavo.engine.sequence import Sequence
 from octavo.engine.speculation import Speculator
-from octavo.errors import OctavoError
-from octavo.messages import Constraint, Request, Sampling
+from octavo.protocol.messages import Constraint, Request, Sampling
 from support import models
 from support.executors import EagerSpeculator, joined, run_engine
 from support.models import TOKENS
@@ -32,7 +32,7 @@ def test_tokens_follow_the_served_models_distribution(make_engine, guesser):
     assert counts(stats)[1] > 100
     seen, expected = np.zeros(3), np.zeros(3)
     for own in deltas.values():
-        for token, score in zip(joined(own), joined(own, "scores"), strict=True):
+        for token, score in zip(joined(own), joined(own, "logprobs"), strict=True):
             chances = np.exp(np.array(score.top_logprobs) / 0.5)
             expected += chances / chances.sum()
             seen[score.top_ids.index(token)] += 1
@@ -102,7 +102,7 @@ def test_the_cache_size_covers_a_draft_models_cache_too(backend_for, tiny):
 def speed_up(plain_s, draft_row_s, is_right, first_s=0.0):
     """Of one stream that repeats itself, on a pretend clock that has prompts' rows take 1 ms."""
     clock, speculator = StepClock(hidden_size=10**6), Speculator()
-    clock.record([Run([0] * 100, 0, [], range(0))], 0.1)
+    clock.record([Chunk([0] * 100, 0, [], range(0))], 0.1)
     sequence, total_s = Sequence(Request(0, [1, 2, 3] * 9, Sampling(10**6)), 16), 0.0
     if first_s:
         speculator.record(first_s, 1, 1, 1)
@@ -146,7 +146,7 @@ def draft_speed_up(monkeypatch, pass_seconds, is_right):
     executor = SimpleNamespace(block_tokens=16, forward=forward)
     draft = DraftModel(executor, own_vocab_size=99, vocab_size=99, hidden_size=10**6, max_len=99)
     clock, speculator = StepClock(hidden_size=10**6), Speculator(draft)
-    clock.record([Run([0] * 100, 0, [], range(0))], 0.1)
+    clock.record([Chunk([0] * 100, 0, [], range(0))], 0.1)
     for _ in range(100):
         sequence = Sequence(Request(0, [1], Sampling(30, temperature=0)), 16)
         sequence.blocks = [0, 1, 2]

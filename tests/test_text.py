@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, normalizers
 from tokenizers.models import BPE
 
-from octavo.errors import BadRequest, OctavoError
+from octavo.diagnostics.errors import BadRequest, OctavoError
 from octavo.text.detokenizer import Detokenizer, TextOptions
 from octavo.text.markers import MarkerScanner
 from octavo.text.template import ChatTemplate

@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from octavo.constraints import grammar_source
-from octavo.errors import BadRequest
+from octavo.diagnostics.errors import BadRequest
 from octavo.gateway.api.chat import Chat, ChatRequest
 from octavo.gateway.generation import Piece
 from octavo.gateway.served_model import ServedModel
-from octavo.messages import Capacity, Ready
 from octavo.models.description import Description
+from octavo.protocol.constraints import grammar_source
+from octavo.protocol.messages import Capacity, Ready
 from octavo.text.detokenizer import Detokenizer
 from support import models
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import octavo.backends.vllm
-from octavo.errors import OctavoError
+from octavo.diagnostics.errors import OctavoError
 from support import models
 from support.servers import FAULTS, VLLM_VENV, flags_of, is_gone, wait_for
 
@@ -67,8 +67,8 @@ def test_an_idle_engine_core_that_dies_takes_its_workers_along(serve):
 ABORT_AT_ONCE = """
 import json, sys
 from octavo.backends.choice import choose_backend
-from octavo.messages import Request, Sampling
-from octavo.settings import Settings
+from octavo.protocol.messages import Request, Sampling
+from octavo.config.settings import Settings
 
 engine = choose_backend(Settings(**json.loads(sys.argv[1]))).start()
 try:

@@ -1,3 +1,3 @@
-from octavo.cli import main
+from octavo.cli.commands import main
 
 main(prog_name="octavo")

@@ -11,9 +11,9 @@ import pytest
 import yaml
 from programs import CHART, daemon, free_ports, helm, render, router, run
 
-from octavo.cli import calibrate
-from octavo.messages import SHUTDOWN_TIMEOUT_S
-from octavo.settings import Settings, load_settings
+from octavo.cli.commands import calibrate
+from octavo.config.settings import Settings, load_settings
+from octavo.protocol.messages import SHUTDOWN_TIMEOUT_S
 from support.servers import wait_for
 
 PROFILES = ["cpu"], ["openvino"], ["hpu"], ["openvino", "two-sockets"]

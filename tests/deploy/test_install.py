@@ -48,7 +48,7 @@ def installed(request, environment, tmp_path, monkeypatch):
 def test_it_serves_with_all_its_files_and_no_torch(installed, tiny, tmp_path):
     (packages,) = installed.glob("lib/*/site-packages")
     committed = run("git", "-C", ROOT / "server", "ls-tree", "-r", "--name-only", "HEAD").stdout
-    assert "octavo/cli.py" in committed
+    assert "octavo/cli/commands.py" in committed
     assert not [name for name in committed.splitlines() if not (packages / name).is_file()]
     assert not (packages / "torch").exists()
 

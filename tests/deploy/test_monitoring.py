@@ -13,8 +13,8 @@ import pytest
 import yaml
 from programs import CHART, DEPLOY, daemon, free_ports, render, run
 
-from octavo.messages import SHUTDOWN_TIMEOUT_S
-from octavo.settings import load_settings
+from octavo.config.settings import load_settings
+from octavo.protocol.messages import SHUTDOWN_TIMEOUT_S
 from support.servers import wait_for
 
 COMPOSE = DEPLOY / "compose"

@@ -4,7 +4,7 @@ import collections
 
 import numpy as np
 
-from octavo.engine.interfaces import Batch, Run
+from octavo.engine.interfaces import Batch, Chunk
 from octavo.engine.speculation import Speculator
 
 USUAL = "llama", "int8", "fp8_e4m3"
@@ -34,7 +34,7 @@ def logits_of(executor, tokens, chunk=50, blocks=None, start=0):
     parts = []
     for first in range(start, len(tokens), chunk):
         part = tokens[first : first + chunk]
-        run = Run(part, first, blocks, range(len(part)))
+        run = Chunk(part, first, blocks, range(len(part)))
         parts.append(executor.forward(Batch.of([run], executor.block_tokens)).copy())
     return np.concatenate(parts)
 

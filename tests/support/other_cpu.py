@@ -114,7 +114,7 @@ def save_logits(job):
     from executors import CPU_FORMATS, logits_of
 
     from octavo.backends.choice import choose_backend
-    from octavo.settings import Settings
+    from octavo.config.settings import Settings
 
     for number, (model, tokens) in enumerate(job["models"]):
         for weights, cache in CPU_FORMATS:

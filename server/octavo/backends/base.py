@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from octavo.backends.plan import Plan
+from octavo.config.host import Host
+from octavo.config.settings import Settings
 from octavo.engine.interfaces import Engine
-from octavo.host import Host
 from octavo.models.description import Model
-from octavo.settings import Settings
 
 
 class Backend(ABC):

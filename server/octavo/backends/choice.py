@@ -5,10 +5,10 @@ import pkgutil
 
 from octavo.backends.base import Backend
 from octavo.backends.hpu.device import detect_gaudi
-from octavo.errors import OctavoError, UnsupportedModel
-from octavo.host import inspect_host
+from octavo.config.host import inspect_host
+from octavo.config.settings import Settings, flag_name
+from octavo.diagnostics.errors import OctavoError, UnsupportedModel
 from octavo.models.description import open_model
-from octavo.settings import Settings, flag_name
 
 _BACKENDS = {
     "cpu": "octavo.backends.cpu.backend:CpuBackend",

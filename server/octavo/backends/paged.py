@@ -6,17 +6,17 @@ from typing import ClassVar
 
 from octavo.backends.base import Backend
 from octavo.backends.plan import Resources, plan_resources
+from octavo.config.host import Host
+from octavo.config.settings import Settings, flag_name
+from octavo.diagnostics.errors import OctavoError, UnsupportedModel
 from octavo.engine import sampling_kernels
 from octavo.engine.draft_model import STEP_ROWS, DraftModel
 from octavo.engine.engine import PagedEngine
 from octavo.engine.grammar import GrammarCompiler
 from octavo.engine.interfaces import Engine, Executor
 from octavo.engine.speculation import Speculator
-from octavo.errors import OctavoError, UnsupportedModel
-from octavo.host import Host
-from octavo.messages import Request, Sampling
 from octavo.models.description import Model, open_model
-from octavo.settings import Settings, flag_name
+from octavo.protocol.messages import Request, Sampling
 from octavo.simd.compiler import cache_machine_code
 from octavo.text.vocabulary import same_tokens
 

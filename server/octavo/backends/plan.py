@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from pydantic import ByteSize
 
-from octavo.errors import OctavoError
-from octavo.host import Host
-from octavo.settings import Settings
+from octavo.config.host import Host
+from octavo.config.settings import Settings
+from octavo.diagnostics.errors import OctavoError
 
 _WORKING_BYTES = 600 << 20  # both processes, apart from weights and cache
 _USUAL_CACHE_BYTES = 4 << 30

@@ -3,11 +3,11 @@
 import asyncio
 import signal
 
-from octavo.errors import ApiError, OctavoError
+from octavo.config.settings import Settings
+from octavo.diagnostics.errors import ApiError, OctavoError
+from octavo.diagnostics.logs import progress
 from octavo.gateway.supervisor import Supervisor
-from octavo.logs import progress
-from octavo.messages import Delta, Sampling
-from octavo.settings import Settings
+from octavo.protocol.messages import Delta, Sampling
 
 _READY_POLL_S = 0.1
 

@@ -7,9 +7,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from octavo.errors import OctavoError
+from octavo.config.settings import read_user_text
+from octavo.diagnostics.errors import OctavoError
 from octavo.models.description import Model
-from octavo.settings import read_user_text
 from octavo.text.template import ChatTemplate, Message, read_template_file
 from octavo.text.vocabulary import MOST_CHARACTERS_PER_TOKEN, Vocabulary
 

@@ -23,11 +23,11 @@ from octavo.backends.hpu.measurements import measurement_files, read_ranges
 from octavo.backends.hpu.options import MeasuringSettings, config_path_of, generation_of
 from octavo.calibration.generation import generate
 from octavo.calibration.prompts import Prompt, tokenize
-from octavo.errors import OctavoError
-from octavo.host import inspect_host
-from octavo.messages import Sampling
+from octavo.config.host import inspect_host
+from octavo.config.settings import Settings
+from octavo.diagnostics.errors import OctavoError
 from octavo.models.description import Model, open_model
-from octavo.settings import Settings
+from octavo.protocol.messages import Sampling
 
 _USUAL_CONTEXT = 2048
 _REPLY_TOKENS = 128  # decoding has kernels, and so ranges, of its own

@@ -2,7 +2,7 @@
 
 import math
 
-from octavo.engine.interfaces import Run
+from octavo.engine.interfaces import Chunk
 from octavo.engine.sequence import Sequence
 
 _COMPUTE_BOUND_ROWS = 24  # a step this large shows what one more row costs
@@ -26,7 +26,7 @@ class StepClock:
         """In rows at the start of a sequence. Reading the cache costs about one row's attention."""
         return rows + (rows + 1) * self.attention(position)
 
-    def record(self, runs: list[Run], seconds: float) -> None:
+    def record(self, runs: list[Chunk], seconds: float) -> None:
         self.pass_s = min(self.pass_s, seconds)
         row_s = seconds / sum(self.work(len(run.token_ids), run.past) for run in runs)
         if sum(len(run.token_ids) for run in runs) >= _COMPUTE_BOUND_ROWS:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from octavo.engine.clock import StepClock
 from octavo.engine.grammar import GrammarError
-from octavo.engine.interfaces import Batch, Executor, Logits, Run
+from octavo.engine.interfaces import Batch, Chunk, Executor, Logits
 from octavo.engine.sampler import NonFiniteLogits, Row, Sampler
 from octavo.engine.sequence import Sequence
 
@@ -59,7 +59,9 @@ class DraftModel:
         self._prefix_in: dict[int, bytes] = {}  # what each full block holds here
         self._rates = list(_FIRST_RATES)
         self._pass_s = 0.0  # of a pass that only guesses
-        executor.forward(Batch.of([Run([0], 0, [0], range(1))], executor.block_tokens))  # warms it
+        executor.forward(
+            Batch.of([Chunk([0], 0, [0], range(1))], executor.block_tokens)
+        )  # warms it
 
     def keep_only(self, running: list[Sequence]) -> None:
         """Others have ended, or lost their blocks."""
@@ -159,11 +161,11 @@ class DraftModel:
             or unread <= _FEW_ROWS
         )
 
-    def _run(self, sequence: Sequence, tokens: list[int], past: int, wanted: range) -> Run:
+    def _run(self, sequence: Sequence, tokens: list[int], past: int, wanted: range) -> Chunk:
         size = self.executor.block_tokens
         for block in sequence.blocks[past // size : (past + len(tokens) - 1) // size + 1]:
             self._prefix_in.pop(block, None)
-        return Run(
+        return Chunk(
             [min(token, self._shared_ids - 1) for token in tokens], past, sequence.blocks, wanted
         )
 
@@ -173,7 +175,7 @@ class DraftModel:
             self._prefix_in[sequence.blocks[block]] = sequence.prefix(block)
         progress.computed = computed
 
-    def _forward(self, runs: list[Run]) -> Logits:
+    def _forward(self, runs: list[Chunk]) -> Logits:
         started = time.perf_counter()
         logits = self.executor.forward(Batch.of(runs, self.executor.block_tokens))
         self._clock.record(runs, seconds := time.perf_counter() - started)

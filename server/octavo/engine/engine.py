@@ -8,12 +8,12 @@ import numpy as np
 
 from octavo.engine.clock import StepClock
 from octavo.engine.grammar import Grammar, GrammarCompiler, GrammarError
-from octavo.engine.interfaces import Batch, Executor, Logits, Run
+from octavo.engine.interfaces import Batch, Chunk, Executor, Logits
 from octavo.engine.sampler import NonFiniteLogits, Row
 from octavo.engine.scheduler import Scheduler
 from octavo.engine.sequence import Sequence
 from octavo.engine.speculation import Speculator
-from octavo.messages import Capacity, Delta, Report, Request, Stats
+from octavo.protocol.messages import Capacity, Delta, Report, Request, Stats
 
 _COMPILE_POLL_S = 0.005
 
@@ -75,7 +75,7 @@ class PagedEngine:
         if self._speculator and self._speculator.draft_model:
             self._speculator.draft_model.executor.shutdown()
 
-    def _compute(self, scheduled: list[tuple[Sequence, Run]]) -> list[Delta]:
+    def _compute(self, scheduled: list[tuple[Sequence, Chunk]]) -> list[Delta]:
         runs, deltas = [run for _, run in scheduled], []
         batch, started = Batch.of(runs, self._executor.block_tokens), time.perf_counter()
         logits = self._executor.forward(batch)
@@ -109,7 +109,7 @@ class PagedEngine:
                 self._enqueue(request, future.result())
         return failures
 
-    def _settle(self, sequence: Sequence, run: Run, logits: Logits) -> Delta:
+    def _settle(self, sequence: Sequence, run: Chunk, logits: Logits) -> Delta:
         """Use up a run's logits, and record what it computed."""
         delta = Delta(sequence.id, cached_tokens=sequence.cached_tokens or 0)
         drafts = len(run.token_ids) - sequence.gap
@@ -135,12 +135,12 @@ class PagedEngine:
         return delta
 
     def _use_row(self, sequence: Sequence, position: int, logits: Logits, delta: Delta) -> bool:
-        """Score or sample the token after `position`. Returns whether the next row is of use."""
+        """Logprobs or sample the token after `position`. Returns whether the next row is of use."""
         sampling = sequence.sampling
         self._row.load(logits)
         score = None if sampling.logprobs is None else self._row.scorer(logits, sampling.logprobs)
         if score and sequence.is_scoring:
-            delta.prompt_scores.append(score(sequence.tokens[position + 1]))
+            delta.prompt_logprobs.append(score(sequence.tokens[position + 1]))
             sequence.unscored += 1
             return True
         if sampling.max_tokens:
@@ -148,7 +148,7 @@ class PagedEngine:
             sequence.tokens.append(token)
             delta.token_ids.append(token)
             if score:
-                delta.scores.append(score(token))
+                delta.logprobs.append(score(token))
             if token in sampling.stop_token_ids:
                 delta.finish_reason = "stop"
                 return False

@@ -10,8 +10,8 @@ import numpy.typing as npt
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
-from octavo.constraints import grammar_source
-from octavo.messages import Constraint
+from octavo.protocol.constraints import grammar_source
+from octavo.protocol.messages import Constraint
 
 
 class GrammarError(Exception):

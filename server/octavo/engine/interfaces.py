@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 import numpy.typing as npt
 
-from octavo.messages import Capacity, Report, Request
+from octavo.protocol.messages import Capacity, Report, Request
 
 Logits = npt.NDArray[np.float32]
 
@@ -30,7 +30,7 @@ class Engine(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class Chunk:
     """Successive tokens of one sequence."""
 
     token_ids: list[int]
@@ -51,7 +51,7 @@ class Batch:
     logit_rows: npt.NDArray[np.int32]  # offsets into `token_ids`
 
     @classmethod
-    def of(cls, runs: list[Run], block_tokens: int) -> "Batch":
+    def of(cls, runs: list[Chunk], block_tokens: int) -> "Batch":
         tokens: list[int] = []
         positions: list[int] = []
         blocks: list[int] = []

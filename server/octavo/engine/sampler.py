@@ -9,7 +9,7 @@ import numpy as np
 from octavo.engine import sampling_kernels as kernels
 from octavo.engine.grammar import Grammar
 from octavo.engine.interfaces import Logits
-from octavo.messages import Request, Score
+from octavo.protocol.messages import Logprobs, Request
 from octavo.simd.vector import LANES
 
 _GREEDY_BELOW = 1e-5  # temperatures that would overflow
@@ -37,12 +37,12 @@ class Row:
         if not kernels.copy_finite(logits, self.values):
             raise NonFiniteLogits
 
-    def scorer(self, logits: Logits, alternatives: int) -> Callable[[int], Score]:
+    def scorer(self, logits: Logits, alternatives: int) -> Callable[[int], Logprobs]:
         """For the row just loaded from `logits`. It still holds after the row is changed."""
         count = min(alternatives, self.vocab_size)
         divisor, best = kernels.rank(*self._buffers, count), self._buffers[-1][:count]
         ids, logprobs = best.tolist(), [value - divisor for value in logits[best].tolist()]
-        return lambda token: Score(float(logits[token]) - divisor, ids, logprobs)
+        return lambda token: Logprobs(float(logits[token]) - divisor, ids, logprobs)
 
     def draw(
         self, temperature: float, top_k: int, top_p: float, min_p: float, seed: int, position: int

@@ -3,7 +3,7 @@
 from collections import deque
 
 from octavo.engine.blocks import BlockPool
-from octavo.engine.interfaces import Run
+from octavo.engine.interfaces import Chunk
 from octavo.engine.sequence import Sequence
 
 SCORED_ROWS = 64  # of prompts in a step: each takes a whole row of logits
@@ -22,7 +22,7 @@ class Scheduler:
         if self._grow():
             self._admit()
 
-    def schedule(self, budget: int) -> list[tuple[Sequence, Run]]:
+    def schedule(self, budget: int) -> list[tuple[Sequence, Chunk]]:
         runs, scored_rows = [], SCORED_ROWS
         for sequence, share in self._share(budget):
             start = sequence.computed
@@ -35,7 +35,7 @@ class Scheduler:
             tokens = sequence.tokens[start:end] + sequence.drafts[: max(0, share - sequence.gap)]
             if tokens:
                 wanted = range(sequence.first_needed - start, len(tokens))
-                runs.append((sequence, Run(tokens, start, sequence.blocks, wanted)))
+                runs.append((sequence, Chunk(tokens, start, sequence.blocks, wanted)))
         return runs
 
     def advance(self, sequence: Sequence, computed: int) -> None:

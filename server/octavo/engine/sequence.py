@@ -5,7 +5,7 @@ from array import array
 
 from octavo.engine.grammar import Grammar
 from octavo.engine.sampler import Sampler
-from octavo.messages import Request
+from octavo.protocol.messages import Request
 
 
 class Sequence:
@@ -21,7 +21,7 @@ class Sequence:
         self.blocks: list[int] = []
         self.cached_tokens: int | None = None  # of the prompt, when it first ran
         # Logits at this position and later are still owed to the prompt's scores.
-        self.unscored = 0 if request.sampling.score_prompt else len(request.prompt) - 1
+        self.unscored = 0 if request.sampling.with_prompt_logprobs else len(request.prompt) - 1
         self._block_tokens = block_tokens
         self._prefixes = [hashlib.sha256(request.cache_salt.encode()).digest()]
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
 
-from octavo.errors import BadRequest, Overloaded
+from octavo.diagnostics.errors import BadRequest, Overloaded
 
 
 class Admission:

@@ -10,7 +10,7 @@ from fastapi.middleware.cors import CORSMiddleware
 
 from octavo.gateway.api import chat, completions, page, responses, status, tokens
 from octavo.gateway.failures import handle_failures
-from octavo.gateway.middleware import Gate
+from octavo.gateway.middleware import AuthMiddleware
 from octavo.gateway.service import Service
 
 
@@ -32,7 +32,7 @@ def create_app(
     handle_failures(app, service.metrics)
     settings = service.settings
     app.add_middleware(
-        Gate, api_key=settings.api_key.get_secret_value() if settings.api_key else None
+        AuthMiddleware, api_key=settings.api_key.get_secret_value() if settings.api_key else None
     )
     if origins := [origin.strip().rstrip("/") for origin in settings.allowed_origins if origin]:
         app.add_middleware(

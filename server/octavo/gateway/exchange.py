@@ -10,7 +10,7 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from octavo.errors import ApiError
+from octavo.diagnostics.errors import ApiError
 from octavo.gateway.generation import Generation, Job, Piece, Usage
 from octavo.gateway.served_model import ServedModel
 from octavo.gateway.service import Service
@@ -112,7 +112,7 @@ class Exchange(Response):
                 if not pieces:
                     yield [b":\n\n"]
                 events = (line for piece in pieces for line in dialect.events(piece, usage))
-                is_large = any(piece.prompt_scores for piece in pieces)
+                is_large = any(piece.prompt_logprobs for piece in pieces)
                 yield await asyncio.to_thread(list, events) if is_large else events
         except ApiError as error:
             yield dialect.error_events(error, usage)

@@ -6,7 +6,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from octavo.errors import ApiError, BadRequest, Overloaded, Unauthorized, Unavailable
+from octavo.diagnostics.errors import ApiError, BadRequest, Overloaded, Unauthorized, Unavailable
 from octavo.gateway.exchange import Json, json_response
 from octavo.gateway.metrics import Metrics
 

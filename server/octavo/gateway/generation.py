@@ -5,10 +5,10 @@ import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
-from octavo.errors import ApiError, BadRequest
+from octavo.diagnostics.errors import ApiError, BadRequest
 from octavo.gateway.metrics import Metrics
 from octavo.gateway.supervisor import Supervisor
-from octavo.messages import Delta, Sampling, Score
+from octavo.protocol.messages import Delta, Logprobs, Sampling
 from octavo.text.detokenizer import Detokenizer, TextOptions
 from octavo.text.vocabulary import Vocabulary
 
@@ -27,7 +27,7 @@ class Job:
 @dataclass(frozen=True, slots=True)
 class ScoredToken:
     id: int
-    score: Score
+    score: Logprobs
     offset: int  # in the generated text
 
 
@@ -38,7 +38,7 @@ class Piece:
     index: int
     text: str = ""
     tokens: list[ScoredToken] = field(default_factory=list)
-    prompt_scores: list[Score] = field(default_factory=list)
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
     finish_reason: str | None = None
 
 
@@ -121,7 +121,7 @@ class _Choice:
     ) -> None:
         self._generation, self._index, self._job = generation, index, job
         self._detokenizer = Detokenizer(vocabulary, job.text)
-        self._prompt_scores: list[Score] = []
+        self._prompt_logprobs: list[Logprobs] = []
         self._tokens = 0
         self._first_at = self._last_at = 0.0
         self._id = generation.supervisor.submit(job.prompt, job.sampling, job.cache_salt, self)
@@ -130,16 +130,16 @@ class _Choice:
         if delta.finish_reason == "error":
             kind = BadRequest if delta.is_bad_request else ApiError
             return self.on_failure(kind(delta.error, code="generation_failed"))
-        self._prompt_scores += delta.prompt_scores
+        self._prompt_logprobs += delta.prompt_logprobs
         if not (delta.token_ids or delta.finish_reason):
             return None
         piece, detokenizer = self._generation.piece(self._index), self._detokenizer
-        if self._prompt_scores:
-            piece.prompt_scores, self._prompt_scores = self._prompt_scores, []
+        if self._prompt_logprobs:
+            piece.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, []
         taken = 0
         for token in delta.token_ids:
-            if delta.scores:
-                piece.tokens.append(ScoredToken(token, delta.scores[taken], detokenizer.length))
+            if delta.logprobs:
+                piece.tokens.append(ScoredToken(token, delta.logprobs[taken], detokenizer.length))
             taken += 1
             is_stop_token = (
                 delta.finish_reason == "stop" and token in self._job.sampling.stop_token_ids

@@ -4,7 +4,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
-from octavo.messages import Ready, Stats
+from octavo.protocol.messages import Ready, Stats
 
 _SECONDS = [base * 10**power for power in range(-3, 3) for base in (1, 2.5, 5, 7.5)]
 _TOKENS = [base * 10**power for power in range(6) for base in (1, 2, 5)]

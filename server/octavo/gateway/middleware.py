@@ -7,14 +7,14 @@ import uuid
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from octavo.errors import Unauthorized
+from octavo.diagnostics.errors import Unauthorized
 from octavo.gateway.failures import error_response
 
 OPEN_PATHS = frozenset({"/", "/health", "/livez", "/metrics", "/docs", "/openapi.json"})
 _SAFE_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 
 
-class Gate:
+class AuthMiddleware:
     """Plain ASGI: Starlette's BaseHTTPMiddleware would hide disconnects from the routes."""
 
     def __init__(self, app: ASGIApp, api_key: str | None) -> None:

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from octavo.errors import BadRequest
-from octavo.messages import Ready
+from octavo.diagnostics.errors import BadRequest
 from octavo.models.description import TOKENIZER_FILE, read_description
+from octavo.protocol.messages import Ready
 from octavo.text.template import ChatTemplate
 from octavo.text.vocabulary import MOST_CHARACTERS_PER_TOKEN, Vocabulary
 

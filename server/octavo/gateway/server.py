@@ -11,10 +11,10 @@ from collections.abc import Iterator
 import uvicorn
 import uvloop
 
-from octavo.errors import OctavoError
+from octavo.config.settings import Settings
+from octavo.diagnostics.errors import OctavoError
 from octavo.gateway.app import create_app
 from octavo.gateway.service import Service
-from octavo.settings import Settings
 
 _UNREAD_TIMEOUT_MS = 120_000  # a client that reads nothing for this long is dropped
 _FLUSH_S = 2  # for last replies to reach clients, after the drain

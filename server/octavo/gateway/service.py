@@ -7,13 +7,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from octavo.errors import NotFound, Unavailable
+from octavo.config.settings import Settings
+from octavo.diagnostics.errors import NotFound, Unavailable
 from octavo.gateway.admission import Admission
 from octavo.gateway.metrics import Metrics
 from octavo.gateway.served_model import ServedModel
 from octavo.gateway.supervisor import Supervisor
-from octavo.messages import Ready
-from octavo.settings import Settings
+from octavo.protocol.messages import Ready
 from octavo.text.template import read_template_file
 
 log = logging.getLogger(__name__)

@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from octavo.errors import ApiError, OctavoError, Unavailable
+from octavo.config.settings import Settings
+from octavo.diagnostics.errors import ApiError, OctavoError, Unavailable
 from octavo.gateway.worker_process import WorkerProcess, worker_process
-from octavo.messages import (
+from octavo.protocol.messages import (
     SHUTDOWN_TIMEOUT_S,
     Abort,
     Delta,
@@ -21,7 +22,6 @@ from octavo.messages import (
     Stats,
     Stop,
 )
-from octavo.settings import Settings
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from collections.abc import AsyncIterator
 
 import psutil
 
-from octavo import messages
-from octavo.messages import Command, Event
-from octavo.settings import Settings
+from octavo.config.settings import Settings
+from octavo.protocol import messages
+from octavo.protocol.messages import Command, Event
 
 _REAP_POLL_S = 0.02
 

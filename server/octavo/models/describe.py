@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from octavo.errors import OctavoError
+from octavo.diagnostics.errors import OctavoError
 from octavo.models.description import DESCRIPTION_FILE, TOKENIZER_FILE, Description
 from octavo.models.source import METADATA_FILES, Source
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
+from octavo.config.settings import Settings
 from octavo.models.source import Source, locate
 from octavo.models.store import code_digest, ensure_entry
-from octavo.settings import Settings
 
 DESCRIPTION_FILE = "description.json"
 TOKENIZER_FILE = "tokenizer.json"

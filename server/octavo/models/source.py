@@ -7,7 +7,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import errors
 
-from octavo.errors import OctavoError
+from octavo.diagnostics.errors import OctavoError
 
 OPENVINO_IR = "openvino_model.xml"
 METADATA_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", OPENVINO_IR]

@@ -17,10 +17,10 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from octavo.errors import OctavoError
-from octavo.logs import configure_logging
+from octavo.config.settings import Settings
+from octavo.diagnostics.errors import OctavoError
+from octavo.diagnostics.logs import configure_logging
 from octavo.models.source import Source
-from octavo.settings import Settings
 
 _MANIFEST = "sizes.json"
 

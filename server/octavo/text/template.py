@@ -10,8 +10,8 @@ import jinja2.ext
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from octavo.errors import BadRequest, OctavoError
-from octavo.settings import read_user_text
+from octavo.config.settings import read_user_text
+from octavo.diagnostics.errors import BadRequest, OctavoError
 
 Message = dict[str, Any]
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from octavo.constraints import JSON_LAYOUT
-from octavo.messages import Constraint
+from octavo.protocol.constraints import JSON_LAYOUT
+from octavo.protocol.messages import Constraint
 from octavo.text.template import ChatTemplate, Message
 
 Schema = dict[str, Any]

@@ -11,13 +11,13 @@ import socket
 import sys
 import threading
 
-from octavo import messages
 from octavo.backends.choice import choose_backend
+from octavo.config.settings import Settings
+from octavo.diagnostics.errors import OctavoError
+from octavo.diagnostics.logs import configure_logging
 from octavo.engine.interfaces import Engine
-from octavo.errors import OctavoError
-from octavo.logs import configure_logging
-from octavo.messages import Abort, Command, Event, Failed, Ready, Request, Stop
-from octavo.settings import Settings
+from octavo.protocol import messages
+from octavo.protocol.messages import Abort, Command, Event, Failed, Ready, Request, Stop
 
 log = logging.getLogger("octavo.worker")
 

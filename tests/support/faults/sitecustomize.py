@@ -11,7 +11,7 @@ class InstantEngine:
     """Gives every request a token in each step, with no model. It is for timing the gateway."""
 
     def __init__(self, tokens_per_s):
-        from octavo.messages import Capacity
+        from octavo.protocol.messages import Capacity
 
         self.capacity, self._left = Capacity(8192, 16, 1), {}
         self.tokens_per_s = tokens_per_s
@@ -26,7 +26,7 @@ class InstantEngine:
         return bool(self._left)
 
     def step(self):
-        from octavo.messages import Delta, Report, Stats
+        from octavo.protocol.messages import Delta, Report, Stats
 
         deltas = [
             Delta(request_id, [1000 + left], finish_reason="length" if left == 1 else None)

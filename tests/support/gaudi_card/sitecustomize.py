@@ -17,7 +17,7 @@ def note(**event):
 
 def install(fault):
     from octavo.backends.vllm.backend import VllmBackend
-    from octavo.messages import Capacity, Delta, Report, Stats
+    from octavo.protocol.messages import Capacity, Delta, Report, Stats
 
     class Card:
         capacity = Capacity(512, 128, 16)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from octavo.backends.cpu.rope import Rope, read_rope
-from octavo.errors import UnsupportedModel
+from octavo.diagnostics.errors import UnsupportedModel
 from octavo.simd.vector import LANES
 
 NO_WINDOW = 1 << 30

@@ -10,11 +10,11 @@ from octavo.backends.cpu.kernels.layout import BLOCK_TOKENS
 from octavo.backends.cpu.kernels.step import run_step
 from octavo.backends.paged import Loaded, PagedBackend
 from octavo.backends.plan import Plan, Resources
-from octavo.errors import UnsupportedModel
-from octavo.host import Host
+from octavo.config.host import Host
+from octavo.config.settings import Settings
+from octavo.diagnostics.errors import UnsupportedModel
 from octavo.models.description import Model
 from octavo.models.source import OPENVINO_IR
-from octavo.settings import Settings
 from octavo.simd.compiler import cache_machine_code
 from octavo.simd.target import TARGET
 

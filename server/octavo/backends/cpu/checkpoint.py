@@ -8,7 +8,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from octavo.backends.cpu.weights import Array
-from octavo.errors import OctavoError, UnsupportedModel
+from octavo.diagnostics.errors import OctavoError, UnsupportedModel
 
 np.float8_e4m3fn = ml_dtypes.float8_e4m3fn  # type: ignore[attr-defined]  # safetensors looks there
 

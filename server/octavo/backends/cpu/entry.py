@@ -6,9 +6,9 @@ import msgspec
 
 from octavo.backends.cpu.architecture import Architecture
 from octavo.backends.cpu.weights import Weights
+from octavo.config.settings import Settings
 from octavo.models.description import Model
 from octavo.models.store import code_digest, ensure_entry
-from octavo.settings import Settings
 
 SERVED = "weights"
 MEASUREMENTS_FILE = "measurements.json"
@@ -17,7 +17,7 @@ _HERE = Path(__file__).parent
 _MADE_BY = [
     *_HERE.rglob("*.py"),
     *_HERE.parents[1].glob("simd/*.py"),
-    _HERE.parents[1] / "sample.txt",
+    _HERE.parents[1] / "quality/sample.txt",
 ]
 
 

@@ -16,8 +16,8 @@ from octavo.backends.cpu.kernels.layout import (
 )
 from octavo.backends.cpu.kernels.operands import NATIVE_BFLOAT16
 from octavo.backends.cpu.weights import Array, Weights
-from octavo.engine.interfaces import Batch, Run
-from octavo.fidelity import Fidelity
+from octavo.engine.interfaces import Batch, Chunk
+from octavo.quality.fidelity import Fidelity
 from octavo.simd.vector import LANES
 
 KL_BAR = 0.005  # for the weights, and again for the cache
@@ -29,7 +29,7 @@ class Bench:
     def __init__(self, arch: Architecture, exact: Weights, tokens: list[int], threads: int) -> None:
         self._arch, self._exact, self._matrices = arch, exact, exact.matrices()
         self._blocks = -(-len(tokens) // BLOCK_TOKENS)
-        run = Run(tokens, 0, list(range(self._blocks)), range(len(tokens)))
+        run = Chunk(tokens, 0, list(range(self._blocks)), range(len(tokens)))
         self._batch = Batch.of([run], BLOCK_TOKENS)
         self._forward = Forward(arch, threads, len(tokens), len(tokens))
         self._embedded = self._forward.embed(exact.embeddings(), self._batch.token_ids)

@@ -16,10 +16,10 @@ from octavo.backends.cpu.kernels.step import run_step
 from octavo.backends.cpu.packing import pack
 from octavo.backends.cpu.quantize import quantize
 from octavo.backends.cpu.weights import Weights, WeightsWriter, delete_weights
-from octavo.errors import OctavoError
-from octavo.fidelity import sample_text
-from octavo.logs import progress
+from octavo.diagnostics.errors import OctavoError
+from octavo.diagnostics.logs import progress
 from octavo.models.description import Model
+from octavo.quality.fidelity import sample_text
 from octavo.simd.compiler import cache_machine_code
 
 

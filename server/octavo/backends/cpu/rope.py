@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from octavo.errors import UnsupportedModel
+from octavo.diagnostics.errors import UnsupportedModel
 
 Frequencies = npt.NDArray[np.floating[Any]]
 

@@ -16,11 +16,11 @@ from octavo.backends.hpu.options import (
     generation_of,
 )
 from octavo.backends.vllm.backend import VllmBackend
+from octavo.config.host import Host
+from octavo.config.settings import Settings
+from octavo.diagnostics.errors import OctavoError
 from octavo.engine.interfaces import Engine
-from octavo.errors import OctavoError
-from octavo.host import Host
 from octavo.models.description import Model
-from octavo.settings import Settings
 
 _CACHE_FORMATS = {"fp8_inc": "fp8_inc", "bf16": "auto"}  # by vLLM's names
 _PARALLEL_SIZES = "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"

@@ -9,7 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from octavo.errors import OctavoError
+from octavo.diagnostics.errors import OctavoError
 from octavo.models.description import Model
 
 _SHAPE_KEYS = "model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size"

@@ -24,8 +24,8 @@ from pydantic import (
 )
 
 from octavo.backends.hpu.scales import METHODS, Method, Rule
-from octavo.errors import OctavoError
-from octavo.settings import read_user_text
+from octavo.config.settings import read_user_text
+from octavo.diagnostics.errors import OctavoError
 
 _upper = BeforeValidator(lambda value: value.upper() if isinstance(value, str) else value)
 # INC takes "true" and "false" as well, but not for every key.

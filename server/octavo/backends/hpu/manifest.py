@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from octavo.errors import OctavoError
+from octavo.diagnostics.errors import OctavoError
 
 FORMAT = 1  # raise it only for a change that earlier releases would misread; keep reading the old
 

@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 
 from octavo.backends.hpu.inc_config import IncConfig
-from octavo.errors import OctavoError
+from octavo.diagnostics.errors import OctavoError
 
 Tensor = Any  # a number, or nested lists of numbers
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from octavo.backends.hpu.checkpoint import Fp8Checkpoint
 from octavo.backends.hpu.device import detect_gaudi
-from octavo.errors import OctavoError
-from octavo.settings import Settings
+from octavo.config.settings import Settings
+from octavo.diagnostics.errors import OctavoError
 
 
 class MeasuringSettings(Settings):

@@ -22,7 +22,7 @@ from octavo.backends.hpu.measurements import (
     scale_files,
 )
 from octavo.backends.hpu.ranges import has_cache_ranges
-from octavo.errors import OctavoError
+from octavo.diagnostics.errors import OctavoError
 from octavo.models.description import Model
 
 _RECALIBRATE = "Run `octavo calibrate` for this model on this card."

@@ -17,10 +17,10 @@ from octavo.backends.hpu.checkpoint import Fp8Checkpoint, quantization_of, recog
 from octavo.backends.hpu.inc_config import IncConfig, parse_config, read_keys
 from octavo.backends.hpu.options import check_alignment, config_path_of, generation_of
 from octavo.backends.hpu.scales import E4M3_MAX
+from octavo.config.settings import Settings
+from octavo.diagnostics.errors import OctavoError
 from octavo.engine.interfaces import Logits
-from octavo.errors import OctavoError
 from octavo.models.description import Model
-from octavo.settings import Settings
 
 # INC reads both as it is imported. It must leave a card alone, and would log every module.
 os.environ["INC_TARGET_DEVICE"] = "cpu"

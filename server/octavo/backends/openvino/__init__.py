@@ -3,7 +3,7 @@
 import importlib.util
 import sys
 
-from octavo.errors import OctavoError
+from octavo.diagnostics.errors import OctavoError
 
 # openvino and nncf report usage through this package, starting at import, and do without if it is
 # missing. Hiding it needs no consent file in the user's home.

@@ -12,12 +12,12 @@ from octavo.backends.openvino.executor import CacheLayout, OpenVinoExecutor
 from octavo.backends.openvino.graph import make_paged
 from octavo.backends.paged import Loaded, PagedBackend
 from octavo.backends.plan import Plan
-from octavo.errors import OctavoError
-from octavo.host import Host
+from octavo.config.host import Host
+from octavo.config.settings import Settings
+from octavo.diagnostics.errors import OctavoError
 from octavo.models.description import Model
 from octavo.models.source import OPENVINO_IR
 from octavo.models.store import code_digest, ensure_entry
-from octavo.settings import Settings
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import openvino as ov
 
-from octavo.errors import OctavoError
-from octavo.logs import progress
+from octavo.diagnostics.errors import OctavoError
+from octavo.diagnostics.logs import progress
 from octavo.models.source import OPENVINO_IR, Source
 
 

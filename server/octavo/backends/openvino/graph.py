@@ -7,7 +7,7 @@ import openvino.opset13 as ops
 # A private API, which is why pyproject.toml bounds OpenVINO's version.
 from openvino._offline_transformations import paged_attention_transformation
 
-from octavo.errors import OctavoError
+from octavo.diagnostics.errors import OctavoError
 
 LOGIT_ROWS = "logit_rows"
 STEP_INPUTS = {

@@ -6,12 +6,12 @@ from typing import Any
 
 from octavo.backends.base import Backend
 from octavo.backends.plan import Plan, size_text, wanted_context
+from octavo.config.host import Host
+from octavo.config.settings import Settings, flag_name
+from octavo.diagnostics.errors import OctavoError
 from octavo.engine.interfaces import Engine
-from octavo.errors import OctavoError
-from octavo.host import Host
-from octavo.messages import SHUTDOWN_TIMEOUT_S
 from octavo.models.description import Model
-from octavo.settings import Settings, flag_name
+from octavo.protocol.messages import SHUTDOWN_TIMEOUT_S
 
 # vLLM's arguments, and the settings that they come from.
 _FROM_SETTINGS = {

@@ -20,8 +20,8 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 from vllm.v1.metrics.stats import IterationStats, SchedulerStats
 
 from octavo.backends.vllm.translate import delta_of, sampling_params
-from octavo.errors import OctavoError
-from octavo.messages import Capacity, Delta, Report, Request, Stats
+from octavo.diagnostics.errors import OctavoError
+from octavo.protocol.messages import Capacity, Delta, Report, Request, Stats
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from vllm.logprobs import Logprob
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-from octavo.constraints import JSON_LAYOUT
-from octavo.messages import Constraint, Delta, Request, Sampling, Score
+from octavo.protocol.constraints import JSON_LAYOUT
+from octavo.protocol.messages import Constraint, Delta, Logprobs, Request, Sampling
 
 _Row = dict[int, Logprob]
 
@@ -34,7 +34,7 @@ def sampling_params(sampling: Sampling) -> SamplingParams:
         stop_token_ids=list(sampling.stop_token_ids),
         ignore_eos=True,  # the gateway has put the model's end tokens among the stops
         logprobs=sampling.logprobs,
-        prompt_logprobs=sampling.logprobs if sampling.score_prompt else None,
+        prompt_logprobs=sampling.logprobs if sampling.with_prompt_logprobs else None,
         structured_outputs=constraint and _structured(constraint),
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
@@ -58,22 +58,22 @@ def delta_of(request: Request, output: RequestOutput) -> Delta:
         delta.finish_reason, delta.error = "error", f"vLLM gave up: {choice.finish_reason}."
         return delta
     if output.prompt_logprobs:  # they come at once, with nothing for the first token
-        delta.prompt_scores = _scores(request.prompt[1:], output.prompt_logprobs[1:], sampling)
+        delta.prompt_logprobs = _scores(request.prompt[1:], output.prompt_logprobs[1:], sampling)
     if not sampling.max_tokens:
         delta.finish_reason = choice.finish_reason and "length"
         return delta
     delta.token_ids, delta.finish_reason = list(choice.token_ids), choice.finish_reason
     if choice.logprobs:
-        delta.scores = _scores(delta.token_ids, choice.logprobs, sampling)
+        delta.logprobs = _scores(delta.token_ids, choice.logprobs, sampling)
     return delta
 
 
-def _scores(tokens: list[int], rows: Iterable[_Row | None], sampling: Sampling) -> list[Score]:
+def _scores(tokens: list[int], rows: Iterable[_Row | None], sampling: Sampling) -> list[Logprobs]:
     """Each of vLLM's rows has the token itself beside the best ones."""
     scores = []
     for token, row in zip(tokens, rows, strict=True):
         assert row
         logprobs = {other: max(entry.logprob, _IMPOSSIBLE) for other, entry in row.items()}
         best = heapq.nlargest(sampling.logprobs or 0, logprobs, key=logprobs.__getitem__)
-        scores.append(Score(logprobs[token], best, [logprobs[other] for other in best]))
+        scores.append(Logprobs(logprobs[token], best, [logprobs[other] for other in best]))
     return scores

@@ -7,26 +7,26 @@ from typing import Any, Literal
 from fastapi import Response
 from pydantic import Field
 
-from octavo.errors import BadRequest
+from octavo.diagnostics.errors import BadRequest
 from octavo.gateway.api.chunks import ChoicesDialect
 from octavo.gateway.api.conversation import ConversationFields, ToolName
-from octavo.gateway.api.routing import Shape, TheService, make_router
+from octavo.gateway.api.routing import RequestModel, TheService, make_router
 from octavo.gateway.api.sampling import SamplingFields, TopLogprobs
 from octavo.gateway.exchange import Exchange, Json
 from octavo.gateway.generation import Piece, ScoredToken, Usage
 from octavo.gateway.served_model import ServedModel
-from octavo.messages import Constraint
+from octavo.protocol.messages import Constraint
 from octavo.text import reply, tools
 from octavo.text.reply import CallPart, Parts, ReplyParser
 
 router = make_router()
 
 
-class FunctionName(Shape):
+class FunctionName(RequestModel):
     name: ToolName
 
 
-class NamedToolChoice(Shape):
+class NamedToolChoice(RequestModel):
     type: Literal["function"]
     function: FunctionName
 

@@ -5,7 +5,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from octavo.errors import ApiError
+from octavo.diagnostics.errors import ApiError
 from octavo.gateway.api.sampling import StreamOptions
 from octavo.gateway.exchange import Json, event
 from octavo.gateway.failures import error_body

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from fastapi import Response
 from pydantic import Field
 
-from octavo.errors import BadRequest
+from octavo.diagnostics.errors import BadRequest
 from octavo.gateway import limits
 from octavo.gateway.api.chunks import ChoicesDialect
 from octavo.gateway.api.routing import TheService, make_router
@@ -14,7 +14,7 @@ from octavo.gateway.api.sampling import SamplingFields, TopLogprobs
 from octavo.gateway.exchange import Exchange, Json
 from octavo.gateway.generation import Piece
 from octavo.gateway.served_model import ServedModel
-from octavo.messages import Score
+from octavo.protocol.messages import Logprobs
 from octavo.text.detokenizer import Detokenizer, TextOptions
 
 router = make_router()
@@ -77,7 +77,7 @@ class _Completion(ChoicesDialect):
                 limit,
                 logprobs=body.logprobs,
                 constraint=constraint,
-                score_prompt=scores_prompt,
+                with_prompt_logprobs=scores_prompt,
             )
             self._echoes.append(self._echo(prompt) if body.echo else _Echo("", []))
 
@@ -92,11 +92,11 @@ class _Completion(ChoicesDialect):
 
     def choice(self, piece: Piece, is_whole: bool) -> Json | None:
         echo, text = self._echoes[piece.index // self._body.n], piece.text
-        rows: list[tuple[int, Score | None, int]] = []
+        rows: list[tuple[int, Logprobs | None, int]] = []
         if self._body.echo and self.begins(piece):
             text = echo.text + text
             if self._body.logprobs is not None:
-                scores = None, *piece.prompt_scores
+                scores = None, *piece.prompt_logprobs
                 rows += zip(self.jobs[piece.index].prompt, scores, echo.offsets, strict=True)
         rows += [(token.id, token.score, len(echo.text) + token.offset) for token in piece.tokens]
         if not (text or rows or piece.finish_reason):
@@ -108,10 +108,10 @@ class _Completion(ChoicesDialect):
             "finish_reason": piece.finish_reason,
         }
 
-    def _logprobs(self, rows: list[tuple[int, Score | None, int]]) -> Json:
+    def _logprobs(self, rows: list[tuple[int, Logprobs | None, int]]) -> Json:
         name_of = self._vocabulary.name_of
 
-        def alternatives(token: int, score: Score) -> dict[str, float]:
+        def alternatives(token: int, score: Logprobs) -> dict[str, float]:
             best: dict[str, float] = {}
             for other, logprob in zip(score.top_ids, score.top_logprobs, strict=True):
                 best.setdefault(name_of(other), logprob)  # where names clash, the likelier stays

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from pydantic import Field
 
-from octavo.errors import BadRequest
+from octavo.diagnostics.errors import BadRequest
 from octavo.gateway import limits
-from octavo.gateway.api.routing import LooseShape, Shape
+from octavo.gateway.api.routing import LooseModel, RequestModel
 from octavo.gateway.served_model import ServedModel
 from octavo.text.template import Message
 from octavo.text.tools import Schema, describe_tools
@@ -15,22 +15,22 @@ from octavo.text.tools import Schema, describe_tools
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
 
-class TextPart(LooseShape):
+class TextPart(LooseModel):
     type: Literal["text"]
     text: str
 
 
-class CalledFunction(LooseShape):
+class CalledFunction(LooseModel):
     name: str
     arguments: str = "{}"
 
 
-class ToolCall(LooseShape):
+class ToolCall(LooseModel):
     id: str = ""
     function: CalledFunction
 
 
-class ChatMessage(LooseShape):
+class ChatMessage(LooseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Annotated[list[TextPart], Field(fail_fast=True)] = ""
     name: str | None = None
@@ -62,7 +62,7 @@ def _parsed(function: CalledFunction) -> dict[str, Any]:
         raise BadRequest("A tool call's arguments are not valid JSON.", param="messages") from None
 
 
-class Function(Shape):
+class Function(RequestModel):
     name: ToolName
     description: str | None = None
     parameters: Schema | None = None
@@ -75,12 +75,12 @@ class Function(Shape):
         return {"additionalProperties": False} | schema if "properties" in schema else schema
 
 
-class Tool(Shape):
+class Tool(RequestModel):
     type: Literal["function"]
     function: Function
 
 
-class ConversationFields(Shape):
+class ConversationFields(RequestModel):
     messages: list[ChatMessage] = Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)
     tools: list[Tool] = Field([], max_length=limits.TOOLS, fail_fast=True)
     add_generation_prompt: bool | None = None

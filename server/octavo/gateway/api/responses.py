@@ -8,7 +8,7 @@ from typing import Any
 
 from fastapi import Response
 
-from octavo.errors import ApiError
+from octavo.diagnostics.errors import ApiError
 from octavo.gateway.api.chat import Chat
 from octavo.gateway.api.responses_input import ResponsesRequest
 from octavo.gateway.api.routing import TheService, make_router

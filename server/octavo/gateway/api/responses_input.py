@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from octavo.gateway import limits
 from octavo.gateway.api.chat import ChatRequest, FunctionName
 from octavo.gateway.api.conversation import Function
-from octavo.gateway.api.routing import LooseShape, Shape
+from octavo.gateway.api.routing import LooseModel, RequestModel
 from octavo.gateway.api.sampling import CommonFields, Count, NamedSchema, TopLogprobs
 
 
@@ -24,7 +24,7 @@ def _default_type(item: object) -> object:
 _stateless = AfterValidator(_refuse_state)
 
 
-class InputText(LooseShape):
+class InputText(LooseModel):
     type: Literal["input_text", "output_text", "reasoning_text"]
     text: str
 
@@ -36,26 +36,26 @@ def _joined(text: _Text) -> str:
     return text if isinstance(text, str) else "\n".join(part.text for part in text)
 
 
-class InputMessage(LooseShape):
+class InputMessage(LooseModel):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: _Text
 
 
-class InputCall(LooseShape):
+class InputCall(LooseModel):
     type: Literal["function_call"]
     call_id: str
     name: str
     arguments: str
 
 
-class InputResult(LooseShape):
+class InputResult(LooseModel):
     type: Literal["function_call_output"]
     call_id: str
     output: _Text
 
 
-class InputReasoning(LooseShape):
+class InputReasoning(LooseModel):
     type: Literal["reasoning"]
     content: _Text = ""
 
@@ -79,11 +79,11 @@ class TextFormat(NamedSchema):
     type: Literal["text", "json_object", "json_schema"] = "text"
 
 
-class TextConfig(Shape):
+class TextConfig(RequestModel):
     format: TextFormat = TextFormat()
 
 
-class ReasoningConfig(Shape):
+class ReasoningConfig(RequestModel):
     effort: str | None = None
 
 

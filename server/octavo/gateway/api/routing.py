@@ -10,14 +10,14 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict, model_validator
 from starlette.requests import ClientDisconnect
 
-from octavo.errors import BadRequest, TooLarge
+from octavo.diagnostics.errors import BadRequest, TooLarge
 from octavo.gateway import limits
 from octavo.gateway.service import Service
 
 _QUICK_BYTES = 16 << 10
 
 
-class Shape(BaseModel):
+class RequestModel(BaseModel):
     """Part of a request. `null` means absent, and unknown fields are refused."""
 
     model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True)
@@ -30,7 +30,7 @@ class Shape(BaseModel):
         return data
 
 
-class LooseShape(Shape):
+class LooseModel(RequestModel):
     """For what clients copy back from replies, with fields that do not bear on the output."""
 
     model_config = ConfigDict(extra="ignore")

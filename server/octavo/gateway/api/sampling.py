@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal
 import llguidance
 from pydantic import Field, model_validator
 
-from octavo.constraints import grammar_source
-from octavo.errors import BadRequest
+from octavo.diagnostics.errors import BadRequest
 from octavo.gateway import limits
-from octavo.gateway.api.routing import Shape
+from octavo.gateway.api.routing import RequestModel
 from octavo.gateway.generation import Job
 from octavo.gateway.served_model import ServedModel
-from octavo.messages import Constraint, Sampling
+from octavo.protocol.constraints import grammar_source
+from octavo.protocol.messages import Constraint, Sampling
 from octavo.text.detokenizer import TextOptions
 from octavo.text.tools import Schema
 
@@ -26,7 +26,7 @@ _TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 _MODEL_DEFAULTS = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
 
-class NamedSchema(Shape):
+class NamedSchema(RequestModel):
     name: str = ""
     description: str = ""
     schema_: Schema = Field({"type": "object"}, alias="schema")
@@ -34,7 +34,7 @@ class NamedSchema(Shape):
     """Output always follows the schema."""
 
 
-class ResponseFormat(Shape):
+class ResponseFormat(RequestModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -45,7 +45,7 @@ class ResponseFormat(Shape):
         return self
 
 
-class StructuredOutputs(Shape):
+class StructuredOutputs(RequestModel):
     json_: Schema | str | None = Field(None, alias="json")
     json_object: Literal[True] | None = None
     regex: str | None = None
@@ -60,13 +60,13 @@ class StructuredOutputs(Shape):
         return self
 
 
-class StreamOptions(Shape):
+class StreamOptions(RequestModel):
     include_usage: bool = False
     continuous_usage_stats: bool = False
     include_obfuscation: bool = False
 
 
-class CommonFields(Shape):
+class CommonFields(RequestModel):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -166,7 +166,7 @@ class SamplingFields(CommonFields):
         *,
         logprobs: int | None,
         constraint: Constraint | None,
-        score_prompt: bool = False,
+        with_prompt_logprobs: bool = False,
         shown_ids: frozenset[int] = frozenset(),
     ) -> list[Job]:
         """One for each choice. `shown_ids` are special tokens that a parser needs to see."""
@@ -199,7 +199,7 @@ class SamplingFields(CommonFields):
                 logit_bias=biases,
                 stop_token_ids=frozenset([*ends, *self.stop_token_ids]),
                 logprobs=logprobs,
-                score_prompt=score_prompt,
+                with_prompt_logprobs=with_prompt_logprobs,
                 constraint=constraint,
                 **filters,
             )

@@ -4,13 +4,13 @@ from fastapi import Response
 from pydantic import Field
 
 from octavo.gateway.api.conversation import ConversationFields
-from octavo.gateway.api.routing import Shape, TheService, make_router
+from octavo.gateway.api.routing import RequestModel, TheService, make_router
 from octavo.gateway.exchange import json_response
 
 router = make_router()
 
 
-class TokenizeText(Shape):
+class TokenizeText(RequestModel):
     model: str | None = None
     prompt: str
     add_special_tokens: bool = True
@@ -22,7 +22,7 @@ class TokenizeChat(ConversationFields):
     return_token_strs: bool = False
 
 
-class Detokenize(Shape):
+class Detokenize(RequestModel):
     model: str | None = None
     tokens: list[int] = Field(fail_fast=True)
 

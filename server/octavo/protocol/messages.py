@@ -28,7 +28,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     logit_bias: dict[int, float] = {}
     stop_token_ids: frozenset[int] = frozenset()  # with the model's own, unless they are ignored
     logprobs: int | None = None  # how many alternatives to report beside each token
-    score_prompt: bool = False
+    with_prompt_logprobs: bool = False
     constraint: Constraint | None = None
 
 
@@ -47,7 +47,7 @@ class Stop(Struct, tag=True):
     """Shut the engine down and exit."""
 
 
-class Score(Struct, array_like=True):
+class Logprobs(Struct, array_like=True):
     """A token's log-probability and the best alternatives, before any sampling setting applies."""
 
     logprob: float
@@ -60,8 +60,8 @@ class Delta(Struct, omit_defaults=True):
 
     id: int
     token_ids: list[int] = []
-    scores: list[Score] = []
-    prompt_scores: list[Score] = []  # continues from the prompt's second token
+    logprobs: list[Logprobs] = []
+    prompt_logprobs: list[Logprobs] = []  # continues from the prompt's second token
     cached_tokens: int = 0
     finish_reason: FinishReason | None = None
     error: str = ""

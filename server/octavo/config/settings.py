@@ -23,8 +23,8 @@ from pydantic import (
     ValidationError,
 )
 
-from octavo.errors import OctavoError
-from octavo.vllm_flags import hint_for
+from octavo.config.vllm_flags import hint_for
+from octavo.diagnostics.errors import OctavoError
 
 ENVIRONMENT_PREFIX = "OCTAVO_"
 # What Kubernetes injects for a Service whose name starts with "octavo".

@@ -9,11 +9,11 @@ import numpy as np
 
 from octavo.backends.choice import choose_backend
 from octavo.backends.paged import Loaded, PagedBackend
-from octavo.engine.interfaces import Batch, Logits, Run
-from octavo.errors import OctavoError
-from octavo.fidelity import Fidelity
+from octavo.config.settings import Settings
+from octavo.diagnostics.errors import OctavoError
+from octavo.engine.interfaces import Batch, Chunk, Logits
 from octavo.models.description import Model, open_model
-from octavo.settings import Settings
+from octavo.quality.fidelity import Fidelity
 from octavo.text.vocabulary import MOST_CHARACTERS_PER_TOKEN, Vocabulary
 
 log = logging.getLogger(__name__)
@@ -132,5 +132,5 @@ def _score(loaded: Loaded, tokens: list[int]) -> Iterator[tuple[int, Logits]]:
     blocks = list(range(-(-len(tokens) // executor.block_tokens)))
     for start in range(0, len(tokens), _CHUNK_TOKENS):
         chunk = tokens[start : start + _CHUNK_TOKENS]
-        run = Run(chunk, start, blocks, range(len(chunk)))
+        run = Chunk(chunk, start, blocks, range(len(chunk)))
         yield start, executor.forward(Batch.of([run], executor.block_tokens))

@@ -4,7 +4,7 @@ from typing import Any
 
 import llguidance
 
-from octavo.messages import Constraint
+from octavo.protocol.messages import Constraint
 
 # One line. JSON allows any amount of white space, and small models will fill a reply with it.
 JSON_LAYOUT: Any = {

@@ -10,7 +10,7 @@ from octavo.engine.interfaces import Logits
 
 def sample_text() -> str:
     """A few hundred tokens of mixed prose, dialogue, code and data."""
-    return files("octavo").joinpath("sample.txt").read_text(encoding="utf-8")
+    return files(__package__).joinpath("sample.txt").read_text(encoding="utf-8")
 
 
 @dataclass

@@ -13,10 +13,10 @@ from typing import Any
 
 import click
 
-from octavo.errors import OctavoError
-from octavo.logs import configure_logging
-from octavo.settings import Settings, flag_name, load_settings, read_user_text
-from octavo.vllm_flags import hint_for
+from octavo.config.settings import Settings, flag_name, load_settings, read_user_text
+from octavo.config.vllm_flags import hint_for
+from octavo.diagnostics.errors import OctavoError
+from octavo.diagnostics.logs import configure_logging
 
 log = logging.getLogger(__name__)
 
@@ -131,8 +131,8 @@ def prepare(settings: Settings) -> None:
 def quality(settings: Settings, data: Path | None, tokens: int, as_json: bool) -> None:
     """Measure what the chosen formats, or else all of them, cost against the unquantized MODEL."""
     from octavo.backends.plan import size_text
-    from octavo.fidelity import sample_text
-    from octavo.quality import measure
+    from octavo.cli.quality import measure
+    from octavo.quality.fidelity import sample_text
 
     used, rows = measure(settings, read_user_text(data) if data else sample_text(), tokens)
     if as_json:

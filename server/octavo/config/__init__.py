@@ -1,0 +1,1 @@
+"""What a run is given: its settings, and the cores and memory of its host."""

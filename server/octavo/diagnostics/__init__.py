@@ -1,0 +1,1 @@
+"""What Octavo tells people: errors, log lines and progress."""

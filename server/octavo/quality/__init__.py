@@ -1,0 +1,1 @@
+"""Measuring what a number format costs, and built-in texts to measure on."""
