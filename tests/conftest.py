@@ -2,6 +2,7 @@ import functools
 import os
 import pkgutil
 import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck
@@ -29,8 +30,11 @@ hypothesis_settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def cache_dir(tmp_path_factory):
-    yield (folder := tmp_path_factory.mktemp("cache"))
-    shutil.rmtree(folder)
+    """New for each run, unless $TEST_CACHE_DIR names a folder to keep."""
+    kept = os.environ.get("TEST_CACHE_DIR")
+    yield (folder := Path(kept) if kept else tmp_path_factory.mktemp("cache"))
+    if not kept:
+        shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="session")
