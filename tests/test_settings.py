@@ -1,6 +1,8 @@
 """Settings from flags, the environment and files; and what the host allows."""
 
 import os
+import re
+import string
 from pathlib import Path
 
 import pytest
@@ -23,6 +25,10 @@ def from_file(tmp_path, content, flags=(), environment=()):
         content if isinstance(content, bytes) else content.encode()
     )
     return load_settings(dict(flags), dict(environment), path)
+
+
+def key_of(settings):
+    return settings.api_key and settings.api_key.get_secret_value()
 
 
 def test_flags_beat_the_environment_which_beats_the_file(tmp_path):
@@ -85,9 +91,52 @@ def test_unknown_variables_are_errors_but_kubernetes_links_are_not():
         load_settings({"model": "a"}, {"OCTAVO_THREDS": "1"}, None)
 
 
-def test_an_empty_key_does_not_turn_the_check_off():
-    with pytest.raises(OctavoError, match="OCTAVO_API_KEY"):
-        load_settings({"model": "a"}, {"OCTAVO_API_KEY": ""}, None)
+@pytest.mark.parametrize("variable", ["OCTAVO_API_KEY", "VLLM_API_KEY"])
+def test_a_key_in_the_environment_is_never_ignored(variable):
+    for key in "Zq81x", "tcp://Zq81x":
+        assert key_of(load_settings({"model": "a"}, {variable: key}, None)) == key
+    for key in "", " \n":
+        with pytest.raises(OctavoError, match=variable):
+            load_settings({"model": "a"}, {variable: key}, None)
+
+
+def test_octavos_own_key_beats_vllms(tmp_path):
+    environment = {"VLLM_API_KEY": "theirs"}
+    assert key_of(from_file(tmp_path, CLEAN + "api_key: ours", (), environment)) == "ours"
+    assert key_of(from_file(tmp_path, CLEAN + "api_key:", (), environment)) == "theirs"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    ("line", "key"),
+    [
+        ("api_key: #Zq81x", "#Zq81x"),
+        ("api-key :  #Zq81x  # a comment\r\nthreads: 2", "#Zq81x"),
+        ("'api_key': &Zq81x \n", "&Zq81x"),
+        ("api_key: '#Zq81x'", "#Zq81x"),
+        ("api_key: &name Zq81x #comment", "Zq81x"),
+        ("api_key: #comment\n  Zq81x", "Zq81x"),
+        ("api_key:\n#threads: 2", None),
+        ("api_key: null #comment", None),
+        ("api_key:  # none yet", None),
+    ],
+)
+def test_a_key_in_the_file_is_taken_as_written(tmp_path, line, key, encoding):
+    assert key_of(from_file(tmp_path, (CLEAN + line).encode(encoding))) == key
+
+
+@pytest.mark.parametrize(
+    "shape", ["{0}Zq81x", "{0}Zq81x{0}", "{0}{0}Zq81x", "Zq81x{0}", "!{0}Zq81x"]
+)
+def test_no_punctuation_opens_the_server_or_shows_the_key(tmp_path, shape):
+    for key in map(shape.format, string.punctuation):
+        try:
+            settings = from_file(tmp_path, f"{CLEAN}api_key: {key}\n")
+        except OctavoError as error:
+            assert "q81" not in str(error), key
+            assert re.search("yaml, line [67]|'api_key' in", str(error))
+        else:
+            assert "Zq81x" in (key_of(settings) or ""), key
 
 
 def test_every_setting_is_in_the_manual():

@@ -1,6 +1,7 @@
 """Every setting, and how flags, environment variables and a YAML file combine into them."""
 
 import difflib
+import logging
 import os
 import re
 from collections.abc import Mapping
@@ -26,9 +27,18 @@ from pydantic import (
 from octavo.config.vllm_flags import hint_for
 from octavo.diagnostics.errors import OctavoError
 
+log = logging.getLogger(__name__)
+
 ENVIRONMENT_PREFIX = "OCTAVO_"
+_TEXT_TAG = "tag:yaml.org,2002:str"
 # What Kubernetes injects for a Service whose name starts with "octavo".
-_SERVICE_LINK = re.compile(r"OCTAVO_(.+_)?(SERVICE_(HOST|PORT.*)|PORT_\d+_(TCP|UDP|SCTP).*)")
+_SERVICE_LINK = re.compile(
+    r"OCTAVO_(\w+_)?(SERVICE_(HOST|PORT\w*)=|PORT_\d+_(TCP|UDP|SCTP)\w*=|PORT=(tcp|udp|sctp)://)"
+)
+# After a name, text that YAML takes for a comment or an anchor. A real comment starts with "# ".
+_SWALLOWED_VALUE = re.compile(r"[ \t]*:[ \t]+([#&]\S.*?)(?:[ \t]+#.*)?[\r\n\0]")
+# In PyYAML's messages, what it quotes from the file, as opposed to YAML's own punctuation.
+_QUOTED_TEXT = re.compile(r""" (['"])(?!<\w[\w ]*>'|(\\t|[-,:?\]}])')(?:\\.|.)+?\1""")
 
 _any_case = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _json_text = BeforeValidator(
@@ -113,7 +123,7 @@ class Settings(BaseModel):
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
     """The port to listen on."""
     api_key: Annotated[SecretStr, Field(min_length=1)] | None = None
-    """A key that clients must send as a bearer token."""
+    """A key that clients must send. Default: $VLLM_API_KEY, or none."""
     allowed_origins: Annotated[list[str], _commas] = []
     """Origins whose web pages may call the API, separated by commas."""
     max_queued_requests: NonNegativeInt = 256
@@ -135,12 +145,14 @@ def load_settings(
 ) -> Settings:
     """Flags win over the environment, which wins over the file."""
     given: dict[str, tuple[object, str]] = {}  # each with where it came from, for messages
+    if "VLLM_API_KEY" in environment:  # or a unit file copied from vLLM would start an open server
+        given["api_key"] = environment["VLLM_API_KEY"], "VLLM_API_KEY"
     if config:
         for key, value in _read_config(config).items():
             if value is not None:
                 given[str(key).replace("-", "_")] = value, f"{key!r} in {config}"
     for variable, text in environment.items():
-        is_link = _SERVICE_LINK.fullmatch(variable) or text.startswith(("tcp://", "udp://"))
+        is_link = _SERVICE_LINK.match(f"{variable}={text}")
         if variable.startswith(ENVIRONMENT_PREFIX) and not is_link and variable != "OCTAVO_CONFIG":
             given[variable.removeprefix(ENVIRONMENT_PREFIX).lower()] = text, variable
     given |= {name: (value, flag_name(name)) for name, value in flags.items() if value is not None}
@@ -148,8 +160,8 @@ def load_settings(
         raise OctavoError("Name a model: a Hugging Face id or a folder, or `model` in the config.")
     try:
         return Settings.model_validate({name: value for name, (value, _) in given.items()})
-    except yaml.YAMLError as error:
-        raise OctavoError("A setting that takes a JSON object was given something else.") from error
+    except yaml.YAMLError:
+        raise OctavoError("A setting that takes a JSON object was given something else.") from None
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
@@ -161,7 +173,8 @@ def load_settings(
 
 
 class _StrictLoader(yaml.SafeLoader):
-    """Refuses repeated keys, and leaves numbers as text: YAML reads a revision 012345 as octal."""
+    """Refuses repeated keys, and keeps text as it was written: YAML reads a revision 012345 as
+    octal, and an API key #Zq81x as nothing."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         names = [str(key.value).replace("-", "_") for key, _ in node.value]
@@ -173,7 +186,12 @@ class _StrictLoader(yaml.SafeLoader):
             if name in Settings.model_fields and value.tag.endswith(
                 (":int", ":float", ":bool", ":timestamp")
             ):
-                value.tag = "tag:yaml.org,2002:str"
+                value.tag = _TEXT_TAG
+            if name == "api_key" and value.tag.endswith(":null"):
+                end = key.end_mark
+                if written := _SWALLOWED_VALUE.match(end.buffer, end.pointer):
+                    log.warning("api_key is taken as written, with its leading %s", written[1][0])
+                    value.tag, value.value = _TEXT_TAG, written[1]
         return super().construct_mapping(node, deep)
 
 
@@ -184,7 +202,9 @@ def _read_config(path: Path) -> dict[object, object]:
         raise OctavoError(f"Cannot read {path}: {error.strerror}.") from error
     except yaml.MarkedYAMLError as error:  # its full text would quote the line, perhaps a key
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise OctavoError(f"{path}, line {line}: {error.problem}.") from None
+        problem, quotes = _QUOTED_TEXT.subn("", error.problem or "")
+        advice = " Put a value that holds punctuation in single quotes." if quotes else ""
+        raise OctavoError(f"{path}, line {line}: {problem}.{advice}") from None
     except yaml.YAMLError:
         raise OctavoError(f"{path} is not UTF-8 or UTF-16 text.") from None
     if not isinstance(content, dict | None):
