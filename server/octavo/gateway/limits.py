@@ -1,5 +1,12 @@
 """Limits on a request. Each is well above what real clients send; docs/operations.md lists them."""
 
+URL_BYTES = 8 << 10
+HEAD_BYTES = 64 << 10  # the URL and the headers
+HEADERS = 256
+PIPELINED_REQUESTS = 32
+REQUEST_SILENCE_S = 20
+REQUEST_BYTES_PER_S = 1024  # the slowest upload
+ALL_REQUESTS_BYTES = 128 << 20  # of those that have not been answered
 BODY_BYTES = 8 << 20
 JSON_DEPTH = 64
 JSON_VALUES = 500_000  # token ids count

@@ -79,3 +79,7 @@ def inject(faults):
 
 if "octavo.worker" in sys.orig_argv:
     inject(json.loads(os.environ["FAULTS"]))
+elif "serve" in sys.orig_argv and (lowered := json.loads(os.environ["FAULTS"]).get("limits")):
+    from octavo.gateway import limits
+
+    vars(limits).update(lowered)
