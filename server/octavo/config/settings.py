@@ -20,6 +20,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     SecretStr,
     ValidationError,
 )
@@ -134,6 +135,13 @@ class Settings(BaseModel):
     """Seconds without progress after which the worker is replaced."""
     log_format: Annotated[Literal["text", "json"], _any_case] = "text"
     """How log lines are written."""
+
+    _sources: dict[tuple[str, str | None], Any] = PrivateAttr({})
+
+    @property
+    def sources(self) -> dict[tuple[str, str | None], Any]:
+        """The `Source` that each name and revision first led to. Copies share it."""
+        return self._sources
 
 
 def flag_name(name: str) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import pickle
 import time
 from collections.abc import Callable
 from typing import Protocol
@@ -128,6 +129,7 @@ class Supervisor:
                     case Ready():
                         await asyncio.to_thread(self._on_ready, event)
                         self._stall_timeout = event.stall_timeout
+                        self._settings = pickle.loads(event.settings)
                         self._worker, self._ready_at = worker, time.monotonic()
                     case Failed():
                         raise OctavoError(event.reason)

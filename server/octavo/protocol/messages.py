@@ -99,6 +99,7 @@ class Ready(Struct, tag=True):
     weights: str
     kv_cache_dtype: str
     stall_timeout: float
+    settings: bytes = b""  # pickled, with the models that they led to: for the next worker
 
 
 class Failed(Struct, tag=True):

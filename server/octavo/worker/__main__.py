@@ -1,6 +1,7 @@
 """The worker: reads its settings from standard input, then talks over the socket it was given."""
 
 import contextlib
+import faulthandler
 import gc
 import logging
 import os
@@ -10,6 +11,9 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Iterator
+
+import msgspec
 
 from octavo.backends.choice import choose_backend
 from octavo.config.settings import Settings
@@ -17,18 +21,35 @@ from octavo.diagnostics.errors import OctavoError
 from octavo.diagnostics.logs import configure_logging
 from octavo.engine.interfaces import Engine
 from octavo.protocol import messages
-from octavo.protocol.messages import Abort, Command, Event, Failed, Ready, Request, Stop
+from octavo.protocol.messages import (
+    Abort,
+    Command,
+    Delta,
+    Event,
+    Failed,
+    Ready,
+    Report,
+    Request,
+    Stats,
+    Stop,
+)
 
 log = logging.getLogger("octavo.worker")
 
 _IDLE_CHECK_S = 1  # an engine with processes of its own can fail while it has no requests
 
 
+class _Unreadable(msgspec.Struct):
+    """What is left of a request whose fields have the wrong types."""
+
+    id: int
+
+
 class Link:
     """The connection to the gateway. When that goes, so does this process and all its children."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self.commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        self.commands: queue.SimpleQueue[Command | _Unreadable] = queue.SimpleQueue()
         self.may_die = threading.Event()  # clear while there is an engine to shut down
         self.may_die.set()
         self._connection = connection
@@ -39,21 +60,35 @@ class Link:
             self._connection.sendall(messages.frame(event))
 
     def _listen(self) -> None:
-        stream = self._connection.makefile("rb")
-        with contextlib.suppress(Exception):  # the end of the stream, at any point of a message
-            while True:
-                (size,) = messages.HEADER.unpack(stream.read(messages.HEADER.size))
-                self.commands.put(messages.COMMANDS.decode(stream.read(size)))
+        try:
+            for body in self._bodies():
+                try:
+                    self.commands.put(messages.COMMANDS.decode(body))
+                except msgspec.ValidationError as error:
+                    log.error("The worker cannot read a request: %s", error)
+                    self.commands.put(msgspec.msgpack.decode(body, type=_Unreadable))
+        except Exception:
+            log.exception("The worker cannot hear the gateway")
         self.commands.put(Stop())
         self.may_die.wait(messages.SHUTDOWN_TIMEOUT_S)
         _end_process_group()
+
+    def _bodies(self) -> Iterator[bytes]:
+        """Until the stream ends, at any point of a message."""
+        stream = self._connection.makefile("rb")
+        with contextlib.suppress(ConnectionError):
+            while len(header := stream.read(messages.HEADER.size)) == messages.HEADER.size:
+                (size,) = messages.HEADER.unpack(header)
+                if len(body := stream.read(size)) == size:
+                    yield body
 
 
 def _end_process_group() -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def serve(engine: Engine, link: Link) -> None:
+def serve(engine: Engine, link: Link, vocab_size: int) -> None:
+    gauges = Stats()
     while True:
         is_owed = False  # an abort may end all work, and the gauges must show that
         with contextlib.suppress(queue.Empty):
@@ -61,7 +96,10 @@ def serve(engine: Engine, link: Link) -> None:
             while True:
                 match link.commands.get(timeout=wait_s):
                     case Request() as request:
-                        engine.add(request)
+                        if refusal := _add(engine, request, vocab_size):
+                            link.send(Report([refusal], gauges))
+                    case _Unreadable(id=request_id):
+                        link.send(Report([_failure(request_id)], gauges))
                     case Abort(id=request_id):
                         engine.abort(request_id)
                     case Stop():
@@ -69,6 +107,27 @@ def serve(engine: Engine, link: Link) -> None:
                 wait_s, is_owed = 0, True
         if (is_owed or engine.has_work()) and (report := engine.step()):
             link.send(report)
+            gauges = Stats(report.stats.running, report.stats.waiting, report.stats.cache_usage)
+
+
+def _add(engine: Engine, request: Request, vocab_size: int) -> Delta | None:
+    """Returns the request's end, if the engine cannot take it."""
+    try:
+        # Some tokenizers have more tokens than their model, and kernels check no bounds.
+        if (token := max(request.prompt)) >= vocab_size:
+            message = f"The prompt has token {token}, but the model has only {vocab_size} tokens."
+            return Delta(request.id, finish_reason="error", error=message, is_bad_request=True)
+        engine.add(request)
+    except Exception:
+        log.exception("The engine cannot take a request")
+        engine.abort(request.id)
+        return _failure(request.id)
+    return None
+
+
+def _failure(request_id: int) -> Delta:
+    message = "The worker cannot take this request. The server's log has the cause."
+    return Delta(request_id, finish_reason="error", error=message)
 
 
 def run(settings: Settings, link: Link) -> None:
@@ -85,8 +144,11 @@ def run(settings: Settings, link: Link) -> None:
         gc.freeze()  # what start-up made need not be searched again mid-step
         plan, folder = backend.plan, str(backend.model.description_dir)
         formats = plan.weights, plan.kv_cache_dtype
-        link.send(Ready(folder, engine.capacity, backend.name, *formats, backend.stall_timeout))
-        serve(engine, link)
+        facts = folder, engine.capacity, backend.name, *formats, backend.stall_timeout
+        link.send(Ready(*facts, settings=pickle.dumps(settings)))
+        serve(engine, link, backend.model.description.vocab_size)
+    except BaseException:  # logged now, since shutting a broken engine down may hang
+        log.exception("The engine failed")
     finally:
         engine.shutdown()
         log.info("The executor has shut down")
@@ -99,9 +161,10 @@ def main() -> None:
     connection.set_inheritable(False)
     settings = pickle.load(sys.stdin.buffer)
     configure_logging(settings.log_format)
+    faulthandler.enable()  # names a native crash, and where it happened
     try:
         run(settings, Link(connection))
-    except Exception:
+    except BaseException:  # a panic in a Rust library is no `Exception`
         log.exception("The worker failed")
     _end_process_group()
 
