@@ -1,7 +1,9 @@
+import contextlib
 import functools
 import os
 import pkgutil
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,7 +16,7 @@ from octavo.config.settings import Settings
 from octavo.engine.draft_model import DraftModel
 from octavo.engine.engine import PagedEngine
 from octavo.engine.grammar import GrammarCompiler
-from octavo.models import store
+from octavo.models import description, store
 from support import executors, models, servers
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -43,17 +45,34 @@ def tiny(tmp_path_factory):
     return functools.cache(lambda name="llama": models.save(name, tmp_path_factory.mktemp(name)))
 
 
-@pytest.fixture(scope="session")
-def backend_for(cache_dir):
-    """Builds cache entries in this process, which saves importing the libraries for each."""
+@contextlib.contextmanager
+def building_entries():
+    """In this process, which saves importing the libraries for each, unless servers have others."""
 
     def build_here(draft, lock, job):
         _, builder, _, arguments = job
         pkgutil.resolve_name(builder)(draft, *arguments)
 
-    def make(model, load=True, **settings):
-        with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch:
+        if sys.executable == servers.PYTHON:
             patch.setattr(store, "_build", build_here)
+        patch.setattr(sys, "executable", servers.PYTHON)
+        yield
+
+
+@pytest.fixture(scope="session")
+def open_model(cache_dir):
+    def open_named(model):
+        with building_entries():
+            return description.open_model(Settings(model=str(model), cache_dir=cache_dir))
+
+    return open_named
+
+
+@pytest.fixture(scope="session")
+def backend_for(cache_dir):
+    def make(model, load=True, **settings):
+        with building_entries():
             settings = {"cache_dir": cache_dir, "max_num_seqs": 8} | settings
             backend = choose_backend(Settings(model=str(model), **settings))
             return backend.load() if load else backend

@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 FAULTS = Path(__file__).parent / "faults"
 VLLM_VENV = Path(__file__).parents[2] / ".venv-vllm"  # made by `make test-vllm`
+PYTHON = os.environ.get("TEST_SERVER_PYTHON", sys.executable)  # set by `make test-newest`
 
 
 def flags_of(settings):
@@ -54,7 +55,7 @@ class Server:
         environment = os.environ | dict(environment)
         if faults is not None:
             environment |= {"PYTHONPATH": str(FAULTS), "FAULTS": json.dumps(faults)}
-        python = VLLM_VENV / "bin/python" if "--backend=vllm" in flags else sys.executable
+        python = VLLM_VENV / "bin/python" if "--backend=vllm" in flags else PYTHON
         command = [python, "-m", "octavo", "serve", self.name, f"--port={self.port}"]
         with log_file.open("w") as log:
             self.process = subprocess.Popen(
