@@ -90,7 +90,7 @@ def server(tiny, cache_dir, tmp_path_factory):
         (H, schema({"$ref": "#/$defs/missing"}), "response_format"),
         (H, schema({"description": "a" * limits.GRAMMAR_CHARACTERS}), "response_format"),
         (R, {"tools": [{"type": "web_search", "name": "f"}]}, "tools.0.type"),
-        (R, {"input": [{"type": "item_reference", "id": "a"}]}, "input.0"),
+        (R, {"input": [{"type": "item_reference", "id": "a"}]}, "input.0.type"),
     ],
 )
 def test_the_field_is_named(server, path, fields, param):

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 Json = dict[str, Any]
 
 _KEEP_ALIVE_S = 15  # proxies drop a stream that is silent for a minute, as in a long queue
+# JSON leaves these bare, and clients that use Python's splitlines would cut an event at them.
+_UNICODE_LINE_BREAKS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -42,7 +44,11 @@ class Dialect(Protocol):
 
 
 def event(payload: Json) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(payload)
+    data = msgspec.json.encode(payload)
+    if not data.isascii():
+        for line_break, escaped in _UNICODE_LINE_BREAKS:
+            data = data.replace(line_break, escaped)
+    return b"data: %b\n\n" % data
 
 
 def json_response(

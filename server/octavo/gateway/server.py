@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import resource
 import signal
@@ -14,6 +15,7 @@ import uvloop
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
 from octavo.gateway.app import create_app
+from octavo.gateway.connection import Connection, RequestMemory
 from octavo.gateway.service import Service
 
 _UNREAD_TIMEOUT_MS = 120_000  # a client that reads nothing for this long is dropped
@@ -63,7 +65,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         )
     config = uvicorn.Config(
         create_app(service, on_supervisor_end),
-        http="httptools",
+        http=functools.partial(Connection, RequestMemory()),  # type: ignore[arg-type]
         ws="none",
         lifespan="on",
         log_config=None,

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from typing import Annotated, Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, Any, get_args
 
 import msgspec
 from fastapi import APIRouter, Depends, Request, Response
@@ -12,9 +13,11 @@ from starlette.requests import ClientDisconnect
 
 from octavo.diagnostics.errors import BadRequest, TooLarge
 from octavo.gateway import limits
+from octavo.gateway.api.validation import validate
 from octavo.gateway.service import Service
 
 _QUICK_BYTES = 16 << 10
+_parsing_thread = ThreadPoolExecutor(1, "parse")  # more would only fight the loop for the GIL
 
 
 class RequestModel(BaseModel):
@@ -36,7 +39,7 @@ class LooseModel(RequestModel):
     model_config = ConfigDict(extra="ignore")
 
 
-def _parse(body: bytes) -> Any:
+def _parse(body: bytearray) -> Any:
     too_deep = BadRequest(f"The body is nested more than {limits.JSON_DEPTH} deep.")
     if body.count(b",") + body.count(b"[") > limits.JSON_VALUES:
         raise TooLarge(f"The body has more than {limits.JSON_VALUES} values.")
@@ -63,37 +66,50 @@ def _parse(body: bytes) -> Any:
     raise too_deep
 
 
-class _ParsedRequest(Request):
-    async def read(self) -> None:
-        too_large = TooLarge(f"The body is over {limits.BODY_BYTES >> 20} MiB.")
-        if int(self.headers.get("content-length", 0)) > limits.BODY_BYTES:
-            raise too_large
-        if not self.headers.get("content-type", "").lower().startswith("application/json"):
-            # Browsers let any page send other types here without asking.
-            raise BadRequest("Send the header `Content-Type: application/json`.")
-        body = bytearray()
-        async for chunk in self.stream():
+async def _read(request: Request) -> bytearray:
+    too_large = TooLarge(f"The body is over {limits.BODY_BYTES >> 20} MiB.")
+    if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
+        raise too_large
+    if not request.headers.get("content-type", "").lower().startswith("application/json"):
+        # Browsers let any page send other types here without asking.
+        raise BadRequest("Send the header `Content-Type: application/json`.")
+    if request.headers.get("content-encoding", "identity").lower() != "identity":
+        raise BadRequest("Send the body uncompressed, with no `Content-Encoding`.")
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
             body += chunk
             if len(body) > limits.BODY_BYTES:
                 raise too_large
-        self._body = bytes(body)
-        is_quick = len(body) < _QUICK_BYTES
-        self._json = _parse(self._body) if is_quick else await asyncio.to_thread(_parse, self._body)
+    except ClientDisconnect:
+        raise BadRequest("The client left.") from None
+    return body
 
 
 class _BoundedRoute(APIRoute):
+    """Reads and validates a body in FastAPI's place, which has no bounds and holds up the loop.
+
+    An endpoint with a body takes `body` and `service`, and returns a Response."""
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
+        if not self.body_field:
+            return super().get_route_handler()
+        annotation = self.body_field.field_info.annotation
+        models: tuple[Any, ...] = get_args(annotation) or (annotation,)
 
-        async def handle_bounded(request: Request) -> Response:
-            parsed = _ParsedRequest(request.scope, request.receive)
-            try:
-                await parsed.read()
-            except ClientDisconnect:
-                raise BadRequest("The client left.") from None
-            return await handle(parsed)
+        def validated(raw: bytearray) -> object:
+            return validate(models, _parse(raw))
 
-        return handle_bounded if self.body_field else handle
+        async def handle(request: Request) -> Response:
+            raw = await _read(request)
+            if len(raw) < _QUICK_BYTES:
+                body = validated(raw)
+            else:
+                body = await asyncio.wrap_future(_parsing_thread.submit(validated, raw))
+            response: Response = await self.endpoint(body=body, service=await _service(request))
+            return response
+
+        return handle
 
 
 def make_router() -> APIRouter:
