@@ -9,10 +9,11 @@ from tokenizers.models import BPE
 
 from octavo.diagnostics.errors import BadRequest, OctavoError
 from octavo.text.detokenizer import Detokenizer, TextOptions
-from octavo.text.markers import MarkerScanner
+from octavo.text.stops import Stops, StopScanner
 from octavo.text.template import ChatTemplate
 from octavo.text.vocabulary import Vocabulary
 from support import models
+from support.bystanders import undisturbed
 
 
 @pytest.fixture(scope="module", params=["byte level", "sentencepiece"])
@@ -57,7 +58,7 @@ def test_a_cut_character_is_marked(vocabulary):
 
 
 @given(
-    st.lists(st.text("ab", max_size=4)), st.lists(st.text("ab", min_size=1, max_size=5), max_size=3)
+    st.lists(st.text("ab", max_size=4)), st.lists(st.text("ab", min_size=1, max_size=5), max_size=6)
 )
 def test_the_first_stop_to_complete_wins_however_text_is_split(pieces, stops):
     text = "".join(pieces)
@@ -66,12 +67,31 @@ def test_the_first_stop_to_complete_wins_however_text_is_split(pieces, stops):
     longest = max(
         (stop for stop in stops if end and text[:end].endswith(stop)), key=len, default=""
     )
-    scanner, got, found = MarkerScanner(stops), "", ""
-    for piece in pieces:
-        if not found:
-            before, found, _ = scanner.feed(piece)
-            got += before
-    assert (got + scanner.flush(), found) == (text[:end].removesuffix(longest), longest)
+    scanner = StopScanner(Stops(tuple(stops)), include_stop=False)
+    got = "".join(map(scanner.feed, pieces)) + scanner.flush()
+    assert (got, scanner.found or "") == (text[:end].removesuffix(longest), longest)
+
+
+def test_a_stop_string_may_spell_a_hidden_token(backend_for):
+    vocabulary = Vocabulary(backend_for(models.SMOL, load=False).model.tokenizer_file)
+    tokens = vocabulary.encode("a<|im_start|>b<|endoftext|>c<|im_start|>user", False)
+    for stop, expected in {"<|im_start|>": "a", "<|im_start|>u": "abc", "|": "abcuser"}.items():
+        assert (
+            streamed(vocabulary, tokens, stop=[stop], hidden_ids=vocabulary.special_ids) == expected
+        )
+
+
+def test_long_stop_strings_hold_nobody_up(serve):
+    server = serve("--max-num-seqs=72", model=models.SMOL)
+    dashes = max(
+        (n for n in server.http.post("/tokenize", json={"prompt": "-" * 256}).json()["tokens"]),
+        key=lambda n: len(server.http.post("/detokenize", json={"tokens": [n]}).json()["prompt"]),
+    )
+    stops = ["-" * (1023 - n) + "x" + "-" * n for n in range(0, 1024, 16)]
+    with undisturbed(server, stream_s=20):
+        reply = server.complete(stop=stops, n=64, logit_bias={dashes: 100}, max_tokens=40)
+    texts = {choice["text"] for choice in reply.json()["choices"]}
+    assert len(texts) == 1 and set(text := texts.pop()) == {"-"} and len(text) > 1024
 
 
 def test_stop_options(vocabulary):
