@@ -5,6 +5,7 @@ from pathlib import Path
 from octavo.diagnostics.errors import BadRequest
 from octavo.models.description import TOKENIZER_FILE, read_description
 from octavo.protocol.messages import Ready
+from octavo.text.controls import ControlTokens
 from octavo.text.template import ChatTemplate
 from octavo.text.vocabulary import MOST_CHARACTERS_PER_TOKEN, Vocabulary
 
@@ -23,6 +24,8 @@ class ServedModel:
             for name, source in sources.items()
             if name in ("default", "tool_use")
         }
+        literals = {text for template in self.templates.values() for text in template.literals}
+        self.controls = ControlTokens(self.vocabulary, literals)
 
     def template(self, with_tools: bool) -> ChatTemplate:
         name = "tool_use" if with_tools and "tool_use" in self.templates else "default"
@@ -35,9 +38,14 @@ class ServedModel:
         return self.templates[name]
 
     def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
-        if len(text) > self.max_len * MOST_CHARACTERS_PER_TOKEN:
-            raise self._too_long(f"the prompt has {len(text)} characters", param)
+        """Raw text, in which control tokens may be spelled."""
+        self.check_characters(len(text), param)
         return self.vocabulary.encode(text, add_special_tokens)
+
+    def check_characters(self, count: int, param: str) -> None:
+        """Refuses, before any work is spent on it, text that cannot fit."""
+        if count > self.max_len * MOST_CHARACTERS_PER_TOKEN:
+            raise self._too_long(f"the prompt has {count} characters", param)
 
     def check_ids(self, token_ids: list[int], param: str) -> None:
         if token_ids and not 0 <= min(token_ids) <= max(token_ids) < self.description.vocab_size:

@@ -12,6 +12,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from octavo.config.settings import read_user_text
 from octavo.diagnostics.errors import BadRequest, OctavoError
+from octavo.text.controls import unescape
 
 Message = dict[str, Any]
 
@@ -58,8 +59,12 @@ class ChatTemplate:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise OctavoError(f"{origin}, line {error.lineno}: {error.message}") from error
-        names = environment.parse(source).find_all(jinja2.nodes.Name)
+        tree = environment.parse(source)
+        names = tree.find_all(jinja2.nodes.Name)
         self.variables = {node.name for node in names if node.ctx == "load"}
+        self.literals = {node.data for node in tree.find_all(jinja2.nodes.TemplateData)} | {
+            node.value for node in tree.find_all(jinja2.nodes.Const) if isinstance(node.value, str)
+        }
         if "messages" not in self.variables:
             raise OctavoError(f"{origin} is not a chat template: it never uses `messages`.")
 
@@ -68,7 +73,7 @@ class ChatTemplate:
             return self._template.render(self._special_tokens | variables, messages=messages)
         except Exception as error:  # a template is a program, and fails as programs do
             raise BadRequest(
-                f"The chat template refused the messages: {error}", param="messages"
+                f"The chat template refused the messages: {unescape(str(error))}", param="messages"
             ) from error
 
     def render_unfinished(self, messages: list[Message], variables: dict[str, Any]) -> str:

@@ -4,7 +4,7 @@ import functools
 import re
 from pathlib import Path
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 MOST_CHARACTERS_PER_TOKEN = 32  # on average, in any real text
 
@@ -34,6 +34,7 @@ class Vocabulary:
         # Decoders drop a leading space, so a token is decoded after another.
         self._lead = self.encode("a", add_special_tokens=False)
         self._lead_length = len(self.decode(self._lead))
+        self.unknown_ids = self.special_ids.intersection(self.encode("\U0010fffd", False))
         self.bytes_of = functools.cache(self._bytes_of)
         self.name_of = functools.cache(self._name_of)
 
@@ -41,6 +42,27 @@ class Vocabulary:
         # Only the batch calls release the GIL.
         ids: list[int] = self._tokenizer.encode_batch_fast([text], False, add_special_tokens)[0].ids
         return ids
+
+    def with_special_tokens(self, token_ids: list[int]) -> list[int]:
+        """Between the tokens, such as BOS, that `add_special_tokens` puts around a text."""
+        sample = self.encode("a", add_special_tokens=True)
+        at = sample.index(self._lead[0])
+        return sample[:at] + token_ids + sample[at + len(self._lead) :]
+
+    def renamed(self, names: dict[str, str]) -> tuple[Tokenizer, dict[int, int]]:
+        """A tokenizer that knows some added tokens by other names, and its added ids in ours."""
+        own, other = self._tokenizer, Tokenizer(self._tokenizer.model)  # the model is shared
+        for step in "normalizer", "pre_tokenizer":
+            if getattr(own, step) is not None:
+                setattr(other, step, getattr(own, step))
+        added = own.get_added_tokens_decoder()
+        for n, token in added.items():
+            if name := names.get(token.content):
+                added[n] = AddedToken(
+                    name, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
+                )
+        other.add_tokens(list(added.values()))
+        return other, {other.token_to_id(token.content): n for n, token in added.items()}
 
     def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
         """Where each of `encode`'s tokens starts in the text."""

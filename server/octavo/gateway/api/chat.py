@@ -57,8 +57,8 @@ class Chat:
         self._body, self._model = body, model
         self._markers: list[str] = []
         offered = [] if body.tool_choice == "none" else body.tools
-        text = body.prompt_text(model, offered)
-        prompt = model.encode(text, body.add_special_tokens, "messages")
+        rendered = body.prompt(model, offered)
+        text, prompt = rendered.text, rendered.ids
         model.check_ids(prompt, "messages")  # a tokenizer may know more tokens than its model
         limit = model.reply_limit(len(prompt), body.token_limit, None, "messages")
 

@@ -1,5 +1,6 @@
 """Messages and tools, and the prompt that they make."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -9,6 +10,7 @@ from octavo.diagnostics.errors import BadRequest
 from octavo.gateway import limits
 from octavo.gateway.api.routing import LooseModel, RequestModel
 from octavo.gateway.served_model import ServedModel
+from octavo.text.controls import unescape
 from octavo.text.template import Message
 from octavo.text.tools import Schema, describe_tools
 
@@ -80,6 +82,12 @@ class Tool(RequestModel):
     function: Function
 
 
+@dataclass(frozen=True)
+class Prompt:
+    text: str  # with users' text escaped
+    ids: list[int]
+
+
 class ConversationFields(RequestModel):
     messages: list[ChatMessage] = Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)
     tools: list[Tool] = Field([], max_length=limits.TOOLS, fail_fast=True)
@@ -92,21 +100,35 @@ class ConversationFields(RequestModel):
     reasoning_effort: str | None = None
     """Only for templates that take it."""
 
-    def prompt_text(self, model: ServedModel, tools: list[Tool]) -> str:
+    def prompt(self, model: ServedModel, tools: list[Tool]) -> Prompt:
+        text = self._render(model, tools)
+        model.check_characters(len(unescape(text)), "messages")
+        return Prompt(text, model.controls.encode(text, self.add_special_tokens))
+
+    def _render(self, model: ServedModel, tools: list[Tool]) -> str:
         template = model.template(bool(tools))
         messages = [
             message.for_template("developer" in template.source) for message in self.messages
         ]
         listed = [tool.model_dump(exclude_none=True) for tool in tools]
+        model.check_characters(len(msgspec.json.encode([messages, listed])) // 6, "messages")
+        escape = model.controls.escape
+        messages = [
+            {key: value if key == "role" else escape(value) for key, value in message.items()}
+            for message in messages
+        ]
+        listed = escape(listed)
         if "tools" not in template.variables and (listed or any(map(_involves_tools, messages))):
             messages = describe_tools(messages, listed)
-        variables = {"documents": None} | self.chat_template_kwargs | {"tools": listed or None}
+        variables = (
+            {"documents": None} | escape(self.chat_template_kwargs) | {"tools": listed or None}
+        )
         if self.reasoning_effort:
             if "reasoning_effort" not in template.variables:
                 raise BadRequest(
                     "This model has no reasoning effort to set.", param="reasoning_effort"
                 )
-            variables["reasoning_effort"] = self.reasoning_effort
+            variables["reasoning_effort"] = escape(self.reasoning_effort)
         if not self.continue_final_message:
             variables["add_generation_prompt"] = self.add_generation_prompt is not False
             return template.render(messages, variables)

@@ -33,10 +33,10 @@ async def tokenize(body: TokenizeText | TokenizeChat, service: TheService) -> Re
     model = service.model(body.model)
 
     def reply() -> Response:
-        text = (
-            body.prompt if isinstance(body, TokenizeText) else body.prompt_text(model, body.tools)
-        )
-        ids = model.encode(text, body.add_special_tokens, "prompt")
+        if isinstance(body, TokenizeText):
+            ids = model.encode(body.prompt, body.add_special_tokens, "prompt")
+        else:
+            ids = body.prompt(model, body.tools).ids
         names = list(map(model.vocabulary.name_of, ids)) if body.return_token_strs else None
         return json_response(
             {"count": len(ids), "max_model_len": model.max_len, "tokens": ids, "token_strs": names}
