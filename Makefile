@@ -39,10 +39,11 @@ bench: .venv/has-tests .venv-vllm/has-vllm
 	$(INSTALL) --editable .
 	touch $@
 
-# optimum-intel asks for torchvision, which text models do not need.
+# optimum-intel asks for torchvision, which text models do not need. Of trl, tests read only
+# its copies of chat templates.
 .venv/has-tests: .venv/has-server
 	$(INSTALL) --editable ".[test,lint]"
-	$(INSTALL) --no-deps optimum-intel
+	$(INSTALL) --no-deps optimum-intel trl
 	touch $@
 
 # For tests and benchmarks only. `paired` is the vLLM of Gaudi's plugin, which is read but not run.
