@@ -166,8 +166,8 @@ def test_a_vllm_flag_gets_its_hint(flag, hint):
 
 
 def test_a_vllm_setting_gets_its_hint_in_other_spellings():
-    with pytest.raises(OctavoError, match=r"OCTAVO_GPU_MEMORY_UTILIZATION .* Use --kv-cache-size"):
-        load_settings({"model": "a"}, {"OCTAVO_GPU_MEMORY_UTILIZATION": "0.9"}, None)
+    with pytest.raises(OctavoError, match=r"OCTAVO_KV_CACHE_MEMORY_BYTES .* Use --kv-cache-size"):
+        load_settings({"model": "a"}, {"OCTAVO_KV_CACHE_MEMORY_BYTES": "900"}, None)
 
 
 def test_numa_nodes_and_amx_are_reported(tmp_path):

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import octavo.backends.vllm
+from octavo.config.vllm_flags import HINTS
 from octavo.diagnostics.errors import OctavoError
 from support import models
 from support.servers import FAULTS, VLLM_VENV, flags_of, is_gone, wait_for
@@ -105,12 +106,18 @@ def test_a_misspelled_engine_argument_is_named(serve):
         ({"gaudi_skip_warmup": True}, "--gaudi-skip-warmup needs --backend hpu"),
         ({"max_model_len": 10**6}, "past the model's context"),
         ({"vllm_args": {"--max-num-seqs": 2}}, "Use --max-num-seqs"),
+        ({"gpu_memory_utilization": 1, "vllm_args": {"gpu_memory_utilization": 0.5}}, "Drop one"),
         ({"vllm_args": {"trust_remote_code": True}}, "cannot set trust_remote_code"),
     ],
 )
 def test_settings_are_checked_without_vllm(backend_for, tiny, settings, message):
     with pytest.raises(OctavoError, match=message):
         backend_for(tiny(), load=False, backend="vllm", **settings)
+
+
+def test_a_share_of_the_cards_memory_is_only_for_vllm(backend_for, tiny):
+    with pytest.raises(OctavoError, match=r"hpu or vllm, not cpu.* Use --kv-cache-size"):
+        backend_for(tiny(), load=False, gpu_memory_utilization=0.5)
 
 
 def test_a_missing_vllm_is_named(backend_for, tiny):
@@ -169,6 +176,7 @@ def test_the_arguments_and_variables_exist_in_the_paired_vllm(backend_for, tiny)
         load=False,
         backend="vllm",
         kv_cache_size="1GiB",
+        gpu_memory_utilization=0.5,
         max_model_len=64,
         max_num_batched_tokens=64,
     )
@@ -179,5 +187,6 @@ def test_the_arguments_and_variables_exist_in_the_paired_vllm(backend_for, tiny)
         if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name)
     }
     variables = [name for name in backend.environment if name.startswith("VLLM_")]
-    assert len(backend.arguments) == 6
-    assert {*backend.arguments, *variables} <= declared
+    assert len(backend.arguments) == 7
+    passed_on = [name for name, hint in HINTS.items() if "--vllm-args" in hint]
+    assert {*backend.arguments, *variables, *passed_on} <= declared

@@ -7,34 +7,43 @@ from octavo.backends.base import Backend
 from octavo.backends.hpu.device import detect_gaudi
 from octavo.config.host import inspect_host
 from octavo.config.settings import Settings, flag_name
+from octavo.config.vllm_flags import hint_for
 from octavo.diagnostics.errors import OctavoError, UnsupportedModel
 from octavo.models.description import open_model
 
+_ENGINE_SETTINGS = {"threads", "speculation", "draft_model"}
+_VLLM_SETTINGS = {
+    "tensor_parallel_size",
+    "gpu_memory_utilization",
+    "weights_load_device",
+    "vllm_args",
+}
+_OPENVINO_SETTINGS = {"openvino_device", "openvino_properties"}
+_GAUDI_SETTINGS = {"gaudi_device", "quant_config", "gaudi_aligned_scales", "gaudi_skip_warmup"}
+# Each back end's class, and what it honours beyond the settings and request fields that all do.
 _BACKENDS = {
-    "cpu": "octavo.backends.cpu.backend:CpuBackend",
-    "openvino": "octavo.backends.openvino.backend:OpenVinoBackend",
-    "hpu": "octavo.backends.hpu.backend:HpuBackend",
-    "vllm": "octavo.backends.vllm.backend:VllmBackend",
+    "cpu": ("CpuBackend", _ENGINE_SETTINGS),
+    "openvino": ("OpenVinoBackend", _ENGINE_SETTINGS | _OPENVINO_SETTINGS),
+    "hpu": ("HpuBackend", _VLLM_SETTINGS | _GAUDI_SETTINGS),
+    "vllm": ("VllmBackend", _VLLM_SETTINGS),
 }
-# The settings that only some back ends can honour.
-_ONLY_FOR = {
-    ("cpu", "openvino"): ("threads", "speculation", "draft_model"),
-    ("openvino",): ("openvino_device", "openvino_properties"),
-    ("hpu", "vllm"): ("tensor_parallel_size", "vllm_args", "weights_load_device"),
-    ("hpu",): ("gaudi_device", "quant_config", "gaudi_aligned_scales", "gaudi_skip_warmup"),
-}
+
+
+def _refuse_unhonoured(settings: Settings, backend: str) -> None:
+    for setting in sorted(settings.model_fields_set):
+        owners = [name for name, (_, honoured) in _BACKENDS.items() if setting in honoured]
+        if owners and backend not in owners:
+            refusal = f"{flag_name(setting)} needs --backend {' or '.join(owners)}, not {backend}."
+            raise OctavoError(f"{refusal} {hint_for(setting) or ''}".strip())
 
 
 def choose_backend(settings: Settings) -> Backend:
     model = open_model(settings)
 
     def make(name: str, reason: str) -> Backend:
-        backend: Backend = pkgutil.resolve_name(_BACKENDS[name])(settings, model, inspect_host())
-        for owners, names in _ONLY_FOR.items():
-            if name not in owners and (given := sorted(settings.model_fields_set & set(names))):
-                raise OctavoError(
-                    f"{flag_name(given[0])} needs --backend {' or '.join(owners)}, not {name}."
-                )
+        kind = pkgutil.resolve_name(f"octavo.backends.{name}.backend:{_BACKENDS[name][0]}")
+        backend: Backend = kind(settings, model, inspect_host())
+        _refuse_unhonoured(settings, name)
         backend.plan.reasons["Back end"] = f"{name}, {backend.plan.reasons['Back end']} ({reason})"
         return backend
 

@@ -105,6 +105,8 @@ class Settings(BaseModel):
 
     tensor_parallel_size: PositiveInt = 1
     """How many cards share the model."""
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The share of each card's memory that vLLM may use. Default: vLLM's."""
     weights_load_device: Annotated[str, _any_case, Field(pattern=r"^[a-z]+(:\d+)?$")] | None = None
     """Where vLLM loads the unquantized weights, such as cpu."""
     vllm_args: Options = {}
@@ -133,6 +135,10 @@ class Settings(BaseModel):
     """Seconds that accepted requests get to finish after SIGTERM."""
     stall_timeout: PositiveFloat = 120
     """Seconds without progress after which the worker is replaced."""
+    start_timeout: PositiveFloat = 6 * 3600
+    """Seconds that a worker gets to download, convert, load and warm up."""
+    start_stall_timeout: PositiveFloat = 600
+    """Seconds without progress after which such a start is given up."""
     log_format: Annotated[Literal["text", "json"], _any_case] = "text"
     """How log lines are written."""
 

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import ApiError, OctavoError, Unavailable
+from octavo.gateway.start_watch import wait_for_failed_start
 from octavo.gateway.worker_process import WorkerProcess, worker_process
 from octavo.protocol.messages import (
     SHUTDOWN_TIMEOUT_S,
@@ -120,19 +121,23 @@ class Supervisor:
         await asyncio.wait([running])
 
     async def _converse(self, worker: WorkerProcess) -> None:
-        watchdog = asyncio.create_task(self._watch(worker))
+        watchdog: asyncio.Task[str | None] = asyncio.create_task(self._watch_start(worker))
         try:
             async for event in worker.events():
                 match event:
                     case Report():
                         self._dispatch(event)
                     case Ready():
+                        watchdog.cancel()
+                        watchdog = asyncio.create_task(self._watch_steps(worker))
                         await asyncio.to_thread(self._on_ready, event)
                         self._stall_timeout = event.stall_timeout
                         self._settings = pickle.loads(event.settings)
                         self._worker, self._ready_at = worker, time.monotonic()
                     case Failed():
                         raise OctavoError(event.reason)
+            if watchdog.done() and not self._worker:
+                raise OctavoError(f"The starting worker {watchdog.result()}.")
         finally:
             watchdog.cancel()
             self._worker = self._silent_since = None
@@ -148,7 +153,12 @@ class Supervisor:
                 listener.on_delta(delta)
         self._silent_since = time.monotonic() if self._listeners else None
 
-    async def _watch(self, worker: WorkerProcess) -> None:
+    async def _watch_start(self, worker: WorkerProcess) -> str:
+        failure = await wait_for_failed_start(worker.pid, self._settings)
+        worker.kill()
+        return failure
+
+    async def _watch_steps(self, worker: WorkerProcess) -> None:
         """Every step reports, even in the middle of a long prompt, so silence means a hang."""
         while not self._silent_since or time.monotonic() < self._silent_since + self._stall_timeout:
             await asyncio.sleep(min(1, self._stall_timeout / 4))

@@ -65,13 +65,15 @@ async def worker_process(settings: Settings) -> AsyncIterator[WorkerProcess]:
         worker.kill()
         writer.close()
         await process.wait()
-        while await asyncio.to_thread(_is_running, process.pid):
+        while await asyncio.to_thread(processes_in, process.pid):
             await asyncio.sleep(_REAP_POLL_S)
 
 
-def _is_running(group: int) -> bool:
+def processes_in(group: int) -> list[psutil.Process]:
+    """Those of a worker's group that still run."""
+    found = []
     for process in psutil.process_iter():
         with contextlib.suppress(OSError, psutil.Error):
             if os.getpgid(process.pid) == group and process.status() != psutil.STATUS_ZOMBIE:
-                return True
-    return False
+                found.append(process)
+    return found

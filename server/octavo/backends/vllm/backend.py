@@ -56,6 +56,9 @@ class VllmBackend(Backend):
             if value is not None
         }
         self.arguments |= _checked(settings.vllm_args)
+        share = settings.gpu_memory_utilization
+        if share and self.arguments.setdefault("gpu_memory_utilization", share) != share:
+            raise OctavoError("--gpu-memory-utilization is also in --vllm-args. Drop one.")
         # What the user has set in the environment wins over these.
         self.environment = {
             name: os.environ.get(name, value)
