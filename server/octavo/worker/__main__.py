@@ -87,8 +87,13 @@ def _end_process_group() -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def serve(engine: Engine, link: Link, vocab_size: int) -> None:
+def serve(engine: Engine, link: Link) -> None:
     gauges = Stats()
+
+    def refuse(request_id: int) -> None:
+        message = "The worker cannot take this request. The server's log has the cause."
+        link.send(Report([Delta(request_id, finish_reason="error", error=message)], gauges))
+
     while True:
         is_owed = False  # an abort may end all work, and the gauges must show that
         with contextlib.suppress(queue.Empty):
@@ -96,10 +101,10 @@ def serve(engine: Engine, link: Link, vocab_size: int) -> None:
             while True:
                 match link.commands.get(timeout=wait_s):
                     case Request() as request:
-                        if refusal := _add(engine, request, vocab_size):
-                            link.send(Report([refusal], gauges))
+                        if not _add(engine, request):
+                            refuse(request.id)
                     case _Unreadable(id=request_id):
-                        link.send(Report([_failure(request_id)], gauges))
+                        refuse(request_id)
                     case Abort(id=request_id):
                         engine.abort(request_id)
                     case Stop():
@@ -110,24 +115,14 @@ def serve(engine: Engine, link: Link, vocab_size: int) -> None:
             gauges = Stats(report.stats.running, report.stats.waiting, report.stats.cache_usage)
 
 
-def _add(engine: Engine, request: Request, vocab_size: int) -> Delta | None:
-    """Returns the request's end, if the engine cannot take it."""
+def _add(engine: Engine, request: Request) -> bool:
     try:
-        # Some tokenizers have more tokens than their model, and kernels check no bounds.
-        if (token := max(request.prompt)) >= vocab_size:
-            message = f"The prompt has token {token}, but the model has only {vocab_size} tokens."
-            return Delta(request.id, finish_reason="error", error=message, is_bad_request=True)
         engine.add(request)
     except Exception:
         log.exception("The engine cannot take a request")
         engine.abort(request.id)
-        return _failure(request.id)
-    return None
-
-
-def _failure(request_id: int) -> Delta:
-    message = "The worker cannot take this request. The server's log has the cause."
-    return Delta(request_id, finish_reason="error", error=message)
+        return False
+    return True
 
 
 def run(settings: Settings, link: Link) -> None:
@@ -146,7 +141,7 @@ def run(settings: Settings, link: Link) -> None:
         formats = plan.weights, plan.kv_cache_dtype
         facts = folder, engine.capacity, backend.name, *formats, backend.stall_timeout
         link.send(Ready(*facts, settings=pickle.dumps(settings)))
-        serve(engine, link, backend.model.description.vocab_size)
+        serve(engine, link)
     except BaseException:  # logged now, since shutting a broken engine down may hang
         log.exception("The engine failed")
     finally:
