@@ -1,5 +1,6 @@
 """The `openvino` back end: conversion, the graph changes and its settings."""
 
+import resource
 import shutil
 import subprocess
 import sys
@@ -11,10 +12,12 @@ import torch
 
 from octavo.backends.openvino import graph
 from octavo.diagnostics.errors import OctavoError
+from octavo.engine.interfaces import Batch, Chunk
 from octavo.protocol.messages import Request, Sampling
 from support import models
 from support.executors import joined, logits_of, run_engine
 from support.models import FLOAT32_OPENVINO, TOKENS
+from support.servers import flags_of
 
 TINY = "opt", "gptj", "llama", "mistral", "qwen2", "qwen3", "gemma", "phi3"
 
@@ -78,12 +81,58 @@ def test_a_folder_of_ir_is_served_as_it_is(exported, tiny, tmp_path, backend_for
     )
     for file in exported, exported.with_suffix(".bin"):
         shutil.copy(file, tmp_path)
-    got = logits_of(
-        backend_for(tmp_path, **FLOAT32_OPENVINO | {"backend": "auto"}).executor, TOKENS
-    )
+    settings = FLOAT32_OPENVINO | {"backend": "auto"}
+    running = backend_for(tmp_path, **settings).executor
+    with (weights := tmp_path / "openvino_model.bin").open("r+b") as file:
+        file.seek(weights.stat().st_size // 2)
+        file.write(bytes(50_000))
+    got = logits_of(running, TOKENS)
     np.testing.assert_allclose(got, models.expected_logits(tiny(), TOKENS), atol=1e-3)
+    assert not np.allclose(logits_of(backend_for(tmp_path, **settings).executor, TOKENS), got)
     with pytest.raises(OctavoError, match="served as it is"):
         backend_for(tmp_path, weights="int8")
+
+
+def test_longrope_factors_follow_the_context_and_not_the_neighbours(tmp_path, backend_for):
+    factors = {"short": np.linspace(1, 1.5, 16).tolist(), "long": np.linspace(1, 9, 16).tolist()}
+
+    def build(short, long):
+        rope = {"rope_type": "longrope", "rope_theta": 1e4}
+        rope |= {"short_factor": factors[short], "long_factor": factors[long]}
+        return models.build(
+            "phi3",
+            hidden_size=128,
+            sliding_window=None,
+            original_max_position_embeddings=64,
+            rope_parameters=rope,
+        )
+
+    models.save(build("short", "long"), tmp_path)
+    prompt = TOKENS[:20]
+    short, neighbour = Chunk(prompt, 0, [0], range(20)), Chunk(TOKENS, 0, [1, 2, 3, 4, 5], range(0))
+    for context, kind, steps in [
+        (64, "short", [[short]]),
+        (65, "long", [[short]]),
+        (None, "long", [[short], [short, neighbour]]),
+    ]:
+        expected = build(kind, kind)(torch.tensor([prompt])).logits[0].numpy()
+        executor = backend_for(tmp_path, max_model_len=context, **FLOAT32_OPENVINO).executor
+        for chunks in steps:
+            got = executor.forward(Batch.of(chunks, executor.block_tokens))
+            assert models.relative_error(got, expected) < 1e-4
+
+
+def test_a_step_that_runs_out_of_memory_gives_an_error_and_no_text(serve, backend_for):
+    backend_for(models.SMOL, **FLOAT32_OPENVINO).executor.shutdown()
+    server = serve(*flags_of(FLOAT32_OPENVINO), model=models.SMOL)
+    body = {"prompt": models.prose_tokens(models.SMOL, 400), "max_tokens": 8}
+    worker = server.worker
+    worker.rlimit(resource.RLIMIT_DATA, (worker.memory_info().data + 2**20, resource.RLIM_INFINITY))
+    failed = server.complete(**body)
+    assert failed.status_code == 503, failed.text
+    assert "Failed to allocate" in server.log
+    again, fresh = (server.wait_ready().complete(**body, cache_salt=s).json() for s in ("", "new"))
+    assert again["choices"] == fresh["choices"]
 
 
 def test_attention_that_is_not_converted_is_refused(exported, monkeypatch):

@@ -1,6 +1,7 @@
-"""Builds a model's description with transformers, which knows each family's quirks."""
+"""Builds a model's description. transformers fills in its config, since it knows each family."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,30 +10,28 @@ import msgspec
 
 from octavo.diagnostics.errors import OctavoError
 from octavo.models.description import DESCRIPTION_FILE, TOKENIZER_FILE, Description
-from octavo.models.source import METADATA_FILES, Source
+from octavo.models.generation_config import as_list, read_generation_config
+from octavo.models.source import METADATA_FILES, NAMED_TEMPLATES, Source, reading
+from octavo.models.tokenizer import read_tokenizer
 
-_SAMPLING_KEYS = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 _STANDARD_NAMES = "hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size"
+_FILES_WITH_TEMPLATES = "tokenizer_config.json", "chat_template.json", "processor_config.json"
 
 
 def describe(folder: Path, source: Source) -> None:
     for unneeded in "torch", "torchvision":  # importing them would cost seconds
         sys.modules.setdefault(unneeded, None)  # type: ignore[arg-type]
-    import transformers
-
     try:
         source.fetch(METADATA_FILES)  # completes a snapshot that another program began
     except OctavoError:
         if not (source.folder / "tokenizer_config.json").exists():
             raise
     try:
-        config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            source.folder, trust_remote_code=False
-        )
-        backend = tokenizer.backend_tokenizer
-        generation_file = source.folder / "generation_config.json"
-        generation = json.loads(generation_file.read_bytes()) if generation_file.exists() else {}
+        config, is_known = _read_config(source, folder)
+        tokenizer, special_tokens = read_tokenizer(source)
+        templates = _read_templates(source)
+    except OctavoError:
+        raise
     except Exception as error:  # transformers raises all kinds
         cause = " ".join(str(error).split())
         if "trust_remote_code" in cause:
@@ -40,36 +39,59 @@ def describe(folder: Path, source: Source) -> None:
         raise OctavoError(
             f"Cannot read the config and tokenizer of {source.name}: {cause}"
         ) from error
-    if backend.get_vocab_size(with_added_tokens=False) <= len(tokenizer.all_special_tokens):
-        raise OctavoError(f"{source.name} has no tokenizer files, such as tokenizer.json.")
-
-    backend.no_truncation()
-    backend.no_padding()
-    (folder / TOKENIZER_FILE).write_text(backend.to_str(), encoding="utf-8")
     text = config.get_text_config()
-    templates = tokenizer.chat_template or {}
-    ends = (
-        generation.get("eos_token_id"),
-        getattr(text, "eos_token_id", None),
-        tokenizer.eos_token_id,
-    )
+    if not getattr(text, "vocab_size", None):
+        raise OctavoError(f"{source.name} is no language model: config.json has no vocab_size.")
+
+    warnings: list[str] = []
+    sampling_defaults, ends = read_generation_config(source, warnings.append)
+    ends += as_list([getattr(part, "eos_token_id", None) for part in (config, text)])
+    ends += as_list(tokenizer.token_to_id(special_tokens.get("eos_token", "")))
     description = Description(
         config=json.loads(config.to_json_string(use_diff=False))
+        | {"model_type": config.model_type}
         | {name: getattr(text, name, None) for name in _STANDARD_NAMES},
         context_tokens=_context_tokens(text),
         vocab_size=text.vocab_size,
-        eos_token_ids=[token for token in _flatten(ends) if 0 <= token < text.vocab_size],
-        sampling_defaults={
-            k: generation[k] for k in _SAMPLING_KEYS if generation.get(k) is not None
-        },
-        chat_templates={"default": templates} if isinstance(templates, str) else templates,
-        special_tokens={
-            name: token
-            for name, token in tokenizer.special_tokens_map.items()
-            if isinstance(token, str)
-        },
+        eos_token_ids=[int(end) for end in dict.fromkeys(ends) if end in range(text.vocab_size)],
+        sampling_defaults=sampling_defaults,
+        chat_templates=templates,
+        special_tokens=special_tokens,
+        is_known_to_transformers=is_known,
+        warnings=warnings,
     )
+    (folder / TOKENIZER_FILE).write_text(tokenizer.to_str(), encoding="utf-8")
     (folder / DESCRIPTION_FILE).write_bytes(msgspec.json.encode(description))
+
+
+def _read_config(source: Source, folder: Path) -> tuple[Any, bool]:
+    """And whether transformers knows the family. vLLM and OpenVINO IR can do without that."""
+    import transformers
+
+    given = source.read_json("config.json")
+    (folder / "config.json").write_text(json.dumps(given))  # transformers refuses a BOM
+    if given.get("model_type") in transformers.CONFIG_MAPPING:
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False), True
+    if isinstance(given.get("text_config"), dict):
+        given["text_config"] = transformers.PreTrainedConfig(**given["text_config"])
+    return transformers.PreTrainedConfig(**given), False
+
+
+def _read_templates(source: Source) -> dict[str, str]:
+    """Files of their own win over those inside JSON."""
+    templates: dict[str, str] = {}
+    for name in _FILES_WITH_TEMPLATES:
+        if not templates and (found := source.read_json(name).get("chat_template")):
+            if isinstance(found, list):
+                found = {item["name"]: item["template"] for item in found}
+            templates = {"default": found} if isinstance(found, str) else found
+    files = {path.stem: path for path in source.folder.glob(NAMED_TEMPLATES)}
+    if os.path.lexists(default := source.folder / "chat_template.jinja"):
+        templates, files["default"] = {}, default
+    for name, path in files.items():
+        with reading(path):
+            templates[name] = path.read_text("utf-8-sig")
+    return templates
 
 
 def _context_tokens(config: Any) -> int | None:
@@ -79,8 +101,3 @@ def _context_tokens(config: Any) -> int | None:
         # Qwen's way of turning YaRN on leaves the stated context as it was.
         return max(stated, int(rope["factor"] * rope["original_max_position_embeddings"]))
     return stated
-
-
-def _flatten(ends: tuple[Any, ...]) -> list[int]:
-    lists = [end if isinstance(end, list) else [end] for end in ends if end is not None]
-    return list(dict.fromkeys(token for tokens in lists for token in tokens))

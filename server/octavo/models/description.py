@@ -1,5 +1,6 @@
 """What serving needs to know about a model, in a form that loads without transformers."""
 
+import logging
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -11,8 +12,12 @@ from octavo.config.settings import Settings
 from octavo.models.source import Source, locate
 from octavo.models.store import code_digest, ensure_entry
 
+log = logging.getLogger(__name__)
+
 DESCRIPTION_FILE = "description.json"
 TOKENIZER_FILE = "tokenizer.json"
+
+_MADE_BY = "describe", "description", "generation_config", "tokenizer", "tokenizer_formats"
 
 
 class Description(msgspec.Struct, frozen=True):
@@ -23,6 +28,8 @@ class Description(msgspec.Struct, frozen=True):
     sampling_defaults: dict[str, Any]
     chat_templates: dict[str, str]  # "default", and for some models "tool_use"
     special_tokens: dict[str, str]  # such as "bos_token"
+    is_known_to_transformers: bool = True  # if not, `config` has no defaults filled in
+    warnings: list[str] = []  # of what was left out
 
 
 @dataclass(frozen=True)
@@ -41,10 +48,16 @@ def read_description(folder: Path) -> Description:
 
 
 def open_model(settings: Settings) -> Model:
-    """Downloads no weights."""
-    source = locate(settings.model, settings.revision)
-    code = code_digest(Path(__file__).parent.glob("descri*.py"))
+    """Downloads no weights. The same settings always give the same version of the model."""
+    place = settings.model, settings.revision
+    if place not in settings.sources:
+        settings.sources[place] = locate(*place)
+    source = settings.sources[place]
+    code = code_digest(Path(__file__).with_name(f"{name}.py") for name in _MADE_BY)
     builder = "octavo.models.describe:describe"
-    key = code, version("transformers")
+    key = code, version("transformers"), version("tokenizers")
     folder = ensure_entry(settings, source, "description", key, builder, source)
-    return Model(source, read_description(folder), folder)
+    description = read_description(folder)
+    for warning in description.warnings:
+        log.warning("%s", warning)
+    return Model(source, description, folder)

@@ -1,16 +1,27 @@
 """A model's original files: a folder, or a snapshot of a Hugging Face repository."""
 
+import contextlib
 import json
-from dataclasses import dataclass
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
+from safetensors import SafetensorError, safe_open
 
 from octavo.diagnostics.errors import OctavoError
 
-OPENVINO_IR = "openvino_model.xml"
-METADATA_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", OPENVINO_IR]
+OPENVINO_IR, OPENVINO_WEIGHTS = "openvino_model.xml", "openvino_model.bin"
+WHOLE_WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+METADATA_FILES = [
+    *("*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "tokenizer.model.*"),
+    NAMED_TEMPLATES,
+    OPENVINO_IR,
+]
 
 
 @dataclass(frozen=True)
@@ -18,17 +29,34 @@ class Source:
     name: str
     folder: Path
     on_hub: bool
+    # Of a local folder when it was located: each file's size and time of change.
+    stamps: dict[str, tuple[int, int]] | None = None
 
     def identity(self) -> object:
-        """Changes whenever the model does."""
-        if self.on_hub:
-            return self.name, self.folder.name
-        patterns = (
-            *METADATA_FILES,
-            "*.safetensors",
-        )  # not the notes or logs that may lie beside them
-        files = sorted(path for pattern in patterns for path in self.folder.glob(pattern))
-        return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+        """Differs between any two versions of the model."""
+        return (self.name, self.folder.name) if self.on_hub else (str(self.folder), self.stamps)
+
+    @property
+    def is_openvino_ir(self) -> bool:
+        return OPENVINO_IR in self.stamps if self.stamps else (self.folder / OPENVINO_IR).exists()
+
+    def check_unchanged(self) -> None:
+        """Keeps a server from mixing two versions of a model."""
+        if self.stamps and (changes := self.stamps.items() ^ self._stamp().items()):
+            raise OctavoError(
+                f"{self.folder / min(changes)[0]} has changed since Octavo started. "
+                "Start Octavo again to use the model as it is now."
+            )
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        if not os.path.lexists(path := self.folder / name):
+            return {}
+        with reading(path):
+            content = json.loads(path.read_bytes())
+        if not isinstance(content, dict):
+            raise OctavoError(f"{path} must hold a JSON object.")
+        return content
 
     def fetch(self, patterns: list[str]) -> None:
         if self.on_hub:
@@ -36,17 +64,82 @@ class Source:
 
     def fetch_weights(self) -> list[Path]:
         """Only safetensors: the other formats are pickles, which can run code."""
-        names = ["model.safetensors"]
-        if (index := self.folder / "model.safetensors.index.json").exists():
-            names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        if missing := [name for name in names if not (self.folder / name).exists()]:
-            self.fetch(missing)
-        for name in names:
-            if not (self.folder / name).exists():
-                raise OctavoError(
-                    f"{self.name} has no {name}. Octavo reads safetensors weights only."
-                )
-        return [self.folder / name for name in names]
+        self.check_unchanged()
+        if not self._has_listed_weights():
+            self.fetch([WHOLE_WEIGHTS])  # it wins over an index, as in transformers
+        if not self._has_listed_weights():
+            self.fetch(self._listed_weights() or ["*.safetensors"])
+        if not (files := self._weight_files()):
+            raise OctavoError(
+                f"{self.name} has no {WHOLE_WEIGHTS}. Octavo reads safetensors weights only."
+            )
+        file_of: dict[str, Path] = {}
+        for path in files:
+            for tensor in tensor_names(path):
+                if file_of.setdefault(tensor, path) != path and not self._listed_weights():
+                    raise OctavoError(
+                        f"{file_of[tensor]} and {path.name} both hold {tensor}. Remove one."
+                    )
+        return files
+
+    def weight_bytes(self) -> int:
+        """Of what is on disk now."""
+        files = [self.folder / OPENVINO_WEIGHTS] if self.is_openvino_ir else self._weight_files()
+        return sum(path.stat().st_size for path in files if path.exists())
+
+    def _listed_weights(self) -> list[str]:
+        """The files that transformers would read."""
+        named = self.read_json("config.json").get("transformers_weights")
+        if named and not named.endswith(".json"):
+            return [named]
+        if not named and (self.folder / WHOLE_WEIGHTS).exists():
+            return [WHOLE_WEIGHTS]
+        return sorted(set(self.read_json(named or SHARD_INDEX).get("weight_map", {}).values()))
+
+    def _has_listed_weights(self) -> bool:
+        names = self._listed_weights()
+        return bool(names) and all((self.folder / name).exists() for name in names)
+
+    def _weight_files(self) -> list[Path]:
+        if names := self._listed_weights():
+            return [self.folder / name for name in names]
+        # vLLM takes any names. Mistral adds a second copy, under tensor names of its own.
+        found = sorted(self.folder.glob("[!.]*.safetensors"))
+        return [p for p in found if not p.name.startswith(("consolidated", "adapter_"))] or found
+
+    def _stamp(self) -> dict[str, tuple[int, int]]:
+        patterns = *METADATA_FILES, "*.safetensors", OPENVINO_WEIGHTS  # not logs or notes
+        names = {str(f.relative_to(self.folder)) for p in patterns for f in self.folder.glob(p)}
+        with contextlib.suppress(OctavoError):  # whoever needs the file reports it
+            names.update(self._listed_weights())
+        stamps = {}
+        for name in sorted(names):
+            with contextlib.suppress(OSError):
+                status = (self.folder / name).stat()
+                stamps[name] = status.st_size, status.st_mtime_ns
+        return stamps
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns a failure to read one of a model's files into an error that names it."""
+    try:
+        yield
+    except OSError as error:
+        if path.is_symlink() and not path.exists():
+            raise OctavoError(
+                f"{path} is a link to {path.readlink()}, which is not there. "
+                "Copy or mount the link's target too."
+            ) from error
+        raise OctavoError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except (ValueError, SafetensorError) as error:
+        raise OctavoError(f"{path} is damaged or incomplete: {error}") from error
+
+
+def tensor_names(path: Path) -> list[str]:
+    with reading(path), path.open("rb"):  # safetensors calls any file that it cannot open missing
+        shard: Any = safe_open(path, "numpy")
+    return list(shard.keys())
 
 
 def locate(name: str, revision: str | None) -> Source:
@@ -56,11 +149,12 @@ def locate(name: str, revision: str | None) -> Source:
         if revision:
             raise OctavoError(f"--revision is for Hugging Face models, but {name} is a folder.")
         source = Source(name, folder.resolve(), on_hub=False)
+        source = replace(source, stamps=source._stamp())
     elif folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise OctavoError(f"{name} is not a folder. Give a model's folder or its Hugging Face id.")
     else:
         source = Source(name, _find_snapshot(name, revision), on_hub=True)
-    if not (source.folder / "config.json").exists():
+    if not source.read_json("config.json"):
         raise OctavoError(f"{name} has no config.json, so it is not a Hugging Face model.")
     return source
 
@@ -78,10 +172,11 @@ def _find_snapshot(name: str, revision: str | None) -> Path:
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    nested = [f"*/{pattern}" for pattern in patterns if pattern != "*.jinja"]  # `*` matches `/`
     try:
         return Path(
             huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+                name, revision=revision, allow_patterns=patterns, ignore_patterns=nested
             )
         )
     except errors.GatedRepoError as error:

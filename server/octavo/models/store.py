@@ -1,12 +1,14 @@
-"""The disk cache. An entry is a folder that is either whole or absent.
+"""The disk cache. An entry is a folder that is checked on opening, and rebuilt if damaged.
 
 Entries are built in a process of their own, so that a server never holds the libraries or the
 memory that building took.
 """
 
+import contextlib
 import fcntl
 import hashlib
-import json
+import logging
+import mmap
 import os
 import pickle
 import pkgutil
@@ -15,14 +17,22 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import msgspec
+import xxhash
 
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
 from octavo.diagnostics.logs import configure_logging
 from octavo.models.source import Source
 
-_MANIFEST = "sizes.json"
+log = logging.getLogger(__name__)
+
+_MANIFEST = "hashes.json"
+_PIECE_BYTES = 64 << 20  # hashed apart, so that threads can share a file
+_HASH_THREADS = 8  # enough to keep up with memory or a fast disk
 
 
 def code_digest(files: Iterable[Path]) -> str:
@@ -37,19 +47,23 @@ def ensure_entry(
     digest = hashlib.sha256(repr((source.identity(), key)).encode()).hexdigest()[:16]
     label = re.sub(r"[^\w.-]", "_", Path(source.name).name)[:80]
     entry = settings.cache_dir / "models" / f"{label}-{kind}-{digest}"
-    if _is_whole(entry):
+    if not _find_damage(entry):
         return entry
     draft = entry.with_name(f"{entry.name}.partial")
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
         with entry.with_name(f"{entry.name}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # another replica may be building it
-            if not _is_whole(entry):
+            if damaged := _find_damage(entry):
+                if entry.exists():
+                    log.warning("%s is damaged. Building it again", damaged)
+                source.check_unchanged()
                 for stale in entry, draft:
                     shutil.rmtree(stale, ignore_errors=True)
                 draft.mkdir()
                 try:
                     _build(draft, lock.fileno(), (settings.log_format, builder, draft, arguments))
+                    source.check_unchanged()
                     _seal(draft).rename(entry)
                 finally:
                     shutil.rmtree(draft, ignore_errors=True)
@@ -61,20 +75,45 @@ def ensure_entry(
     return entry
 
 
-def _sizes(folder: Path) -> dict[str, int]:
-    return {path.name: path.stat().st_size for path in folder.iterdir() if path.name != _MANIFEST}
+def _content_hash(path: Path) -> str:
+    if path.is_symlink():
+        return str(path.readlink())
+    total = xxhash.xxh3_128()
+    with path.open("rb") as file, ThreadPoolExecutor(_HASH_THREADS) as pool:
+        size = os.fstat(file.fileno()).st_size
+
+        def hash_piece(start: int) -> bytes:
+            length = min(_PIECE_BYTES, size - start)
+            with mmap.mmap(file.fileno(), length, prot=mmap.PROT_READ, offset=start) as pages:
+                # Weights are then served from these pages, so they are read from disk only once.
+                with contextlib.suppress(AttributeError, OSError):  # not Linux, or built without
+                    pages.madvise(mmap.MADV_HUGEPAGE)
+                piece = xxhash.xxh3_128()
+                piece.update(pages)  # unlike the one-shot call, this releases the GIL
+                return piece.digest()
+
+        for digest in pool.map(hash_piece, range(0, size, _PIECE_BYTES)):
+            total.update(digest)
+    return total.hexdigest()
 
 
-def _is_whole(entry: Path) -> bool:
+def _find_damage(entry: Path) -> Path | None:
+    """The first file that is missing, or not as it was built."""
+    path = entry / _MANIFEST
     try:
-        return bool(json.loads((entry / _MANIFEST).read_bytes()) == _sizes(entry))
+        for name, expected in msgspec.json.decode(path.read_bytes(), type=dict[str, str]).items():
+            if _content_hash(path := entry / name) != expected:
+                return path
     except (OSError, ValueError):
-        return False
+        return path
+    return None
 
 
 def _seal(draft: Path) -> Path:
-    (draft / _MANIFEST).write_text(json.dumps(_sizes(draft)))
-    for path in draft.iterdir():
+    files = [path for path in draft.rglob("*") if not path.is_dir()]
+    hashes = {str(path.relative_to(draft)): _content_hash(path) for path in files}
+    (draft / _MANIFEST).write_bytes(msgspec.json.encode(hashes))
+    for path in [draft / _MANIFEST, *(path for path in files if not path.is_symlink())]:
         with path.open("rb") as file:
             os.fsync(file.fileno())
             if hasattr(os, "posix_fadvise"):  # read afresh, a file can be mapped in huge pages

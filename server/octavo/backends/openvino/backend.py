@@ -1,6 +1,7 @@
 """Plans and loads the `openvino` back end."""
 
 import logging
+import shutil
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from octavo.config.host import Host
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
 from octavo.models.description import Model
-from octavo.models.source import OPENVINO_IR
+from octavo.models.source import OPENVINO_IR, OPENVINO_WEIGHTS, Source, reading
 from octavo.models.store import code_digest, ensure_entry
 
 log = logging.getLogger(__name__)
@@ -46,8 +47,8 @@ class OpenVinoBackend(PagedBackend):
         self._core, self._device = ov.Core(), settings.openvino_device.upper()
         self._on_cpu = self._device == "CPU"
         self._configure_device()
-        self._is_ir = (model.source.folder / OPENVINO_IR).exists()
-        if not self._is_ir:
+        if not model.source.is_openvino_ir:
+            _check_known(model)
             require("optimum", "nncf", "torch")
         elif settings.weights != "auto":
             raise OctavoError(
@@ -60,10 +61,7 @@ class OpenVinoBackend(PagedBackend):
         values = (
             2 * (config["num_hidden_layers"] or 1) * (config.get("num_key_value_heads") or heads)
         )
-        files = model.source.folder.glob(
-            "openvino_model.bin" if self._is_ir else "model*.safetensors"
-        )
-        weight_bytes = sum(file.stat().st_size for file in files) * _WEIGHT_SHARE[settings.weights]
+        weight_bytes = model.source.weight_bytes() * _WEIGHT_SHARE[settings.weights]
         estimate = self.plan_resources(
             int(weight_bytes), int(values * head_size * _VALUE_BYTES[cache]), 32
         )
@@ -98,7 +96,9 @@ class OpenVinoBackend(PagedBackend):
         self.plan.kv_cache_dtype = layout.dtype
         log.info("As compiled, the %s cache is %s", layout.dtype, resources.reasons["Cache memory"])
         log.info("As compiled, the context is %s", resources.reasons["Context"])
-        executor = OpenVinoExecutor(compiled, layout, resources.block_count, self._on_cpu)
+        executor = OpenVinoExecutor(
+            compiled, layout, resources.block_count, resources.max_model_len, self._on_cpu
+        )
         # Its kernels sum in an order that suits the step, and any narrow format magnifies that.
         is_exact = (
             self._on_cpu
@@ -110,15 +110,17 @@ class OpenVinoBackend(PagedBackend):
 
     def _find_ir(self) -> Path:
         source, weights = self.model.source, self.settings.weights
-        if self._is_ir:
-            if not (source.folder / OPENVINO_IR).with_suffix(".bin").exists():
-                source.fetch(["openvino_model.bin"])
-            return source.folder / OPENVINO_IR
+        if source.is_openvino_ir:
+            builder = f"{__name__}:copy_ir"
+            return (
+                ensure_entry(self.settings, source, "openvino-ir", (), builder, source)
+                / OPENVINO_IR
+            )
         code = code_digest([Path(__file__).with_name("export.py")])
         key = weights, code, [version(name) for name in _EXPORTERS]
         builder = "octavo.backends.openvino.export:build"
         folder = ensure_entry(
-            self.settings, source, f"openvino-{weights}", key, builder, source, weights
+            self.settings, source, f"openvino-{weights}", key, builder, self.model, weights
         )
         return folder / OPENVINO_IR
 
@@ -150,6 +152,32 @@ class OpenVinoBackend(PagedBackend):
                 core.set_property(device, {name: text})
             except RuntimeError as error:
                 raise OctavoError(f"OpenVINO refuses {name}={text}: {_last_line(error)}") from error
+
+
+def copy_ir(folder: Path, source: Source) -> None:
+    """OpenVINO maps the weights' file, so an edit to the original would reach a running server."""
+    if not (source.folder / OPENVINO_WEIGHTS).exists():
+        source.fetch([OPENVINO_WEIGHTS])
+    for name in OPENVINO_IR, OPENVINO_WEIGHTS:
+        with reading(source.folder / name):
+            original = (source.folder / name).open("rb")
+        with original, (folder / name).open("wb") as copy:
+            shutil.copyfileobj(original, copy)
+
+
+def _check_known(model: Model) -> None:
+    config = model.description.config
+    if not model.description.is_known_to_transformers:
+        need = (
+            "its own code to be run, which Octavo never does"
+            if "auto_map" in config
+            else "a later transformers"
+        )
+        raise OctavoError(
+            f"transformers {version('transformers')} does not know the model type "
+            f"{config['model_type']!r}: {model.source.name} needs {need}. "
+            "If vLLM knows it, use --backend vllm."
+        )
 
 
 def _last_line(error: RuntimeError) -> str:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import openvino as ov
 
-from octavo.backends.openvino.graph import CACHE_PREFIXES, LOGIT_ROWS, STEP_INPUTS
+from octavo.backends.openvino.graph import CACHE_PREFIXES, LAST_POSITION, LOGIT_ROWS, STEP_INPUTS
 from octavo.engine.interfaces import Batch, Logits
 
 
@@ -31,8 +31,14 @@ class CacheLayout:
 
 class OpenVinoExecutor:
     def __init__(
-        self, compiled: ov.CompiledModel, layout: CacheLayout, block_count: int, on_cpu: bool
+        self,
+        compiled: ov.CompiledModel,
+        layout: CacheLayout,
+        block_count: int,
+        max_model_len: int,
+        on_cpu: bool,
     ) -> None:
+        self._last_position = max_model_len - 1
         self.block_tokens, self.block_count = layout.block_tokens, block_count
         self._compiled, self._request = compiled, compiled.create_infer_request()
         for name, (kind, block_shape) in layout.blocks.items():
@@ -59,10 +65,12 @@ class OpenVinoExecutor:
             "block_indices_begins": batch.block_starts,
             "max_context_len": batch.positions.max() + 1,
             LOGIT_ROWS: batch.logit_rows,
+            LAST_POSITION: self._last_position,
         }
         for name, dtype in self._inputs.items():
             self._request.set_tensor(name, ov.Tensor(np.array(values[name], dtype)))
-        self._request.infer(share_outputs=True)
+        self._request.start_async()  # `infer` returns normally when inference fails
+        self._request.wait()
         logits: Logits = self._request.get_tensor("logits").data
         return logits.reshape(-1, logits.shape[-1])
 

@@ -3,21 +3,26 @@
 import sys
 import tempfile
 import warnings
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import openvino as ov
 
 from octavo.diagnostics.errors import OctavoError
 from octavo.diagnostics.logs import progress
-from octavo.models.source import OPENVINO_IR, Source
+from octavo.models.description import Model
+from octavo.models.source import OPENVINO_IR
+from octavo.models.standard_folder import lay_out
 
 
-def build(folder: Path, source: Source, weights: str) -> None:
-    source.fetch_weights()
+def build(folder: Path, model: Model, weights: str) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        exported = Path(scratch) / OPENVINO_IR
+        checkpoint, exported = Path(scratch), Path(scratch) / "exported" / OPENVINO_IR
+        lay_out(checkpoint, model)
         with progress("Converting to OpenVINO", 1):
-            _export(source, exported.parent)
+            _export(model.source.name, checkpoint, exported.parent)
         if weights == "auto":
             for file in exported, exported.with_suffix(".bin"):
                 file.rename(folder / file.name)
@@ -26,7 +31,7 @@ def build(folder: Path, source: Source, weights: str) -> None:
             ov.save_model(compressed, folder / OPENVINO_IR, compress_to_fp16=False)
 
 
-def _export(source: Source, folder: Path) -> None:
+def _export(name: str, checkpoint: Path, folder: Path) -> None:
     warnings.simplefilter("ignore")  # tracing warns of every branch in the model
     # Text needs no torchvision, and one that does not match torch breaks transformers' import.
     sys.modules.setdefault("torchvision", None)  # type: ignore[arg-type]
@@ -34,19 +39,35 @@ def _export(source: Source, folder: Path) -> None:
     from optimum.intel import OVConfig
 
     try:
-        main_export(
-            str(source.folder),
-            folder,
-            task="text-generation-with-past",
-            library_name="transformers",
-            ov_config=OVConfig(),  # with none, models past a billion parameters become int8
-            model_loading_kwargs={"use_safetensors": True},
-        )
+        with _refusing_missing_tensors():
+            main_export(
+                str(checkpoint),
+                folder,
+                task="text-generation-with-past",
+                library_name="transformers",
+                ov_config=OVConfig(),  # with none, models past a billion parameters become int8
+                model_loading_kwargs={"use_safetensors": True},
+            )
     except Exception as error:  # it raises all kinds
         if isinstance(error, OSError) and error.errno:
             raise
         cause = " ".join(str(error).split())[:500]
-        raise OctavoError(f"optimum-intel cannot convert {source.name}: {cause}") from error
+        raise OctavoError(f"optimum-intel cannot convert {name}: {cause}") from error
+
+
+def _refusing_missing_tensors() -> AbstractContextManager[object]:
+    """transformers would fill them with random numbers."""
+    from transformers import PreTrainedModel
+
+    load = PreTrainedModel.from_pretrained.__func__
+
+    def load_whole(*arguments: Any, **options: Any) -> Any:
+        model, report = load(*arguments, **options, output_loading_info=True)
+        if report["missing_keys"]:
+            raise OctavoError(f"The checkpoint has no tensor {min(report['missing_keys'])}.")
+        return model
+
+    return mock.patch.object(PreTrainedModel, "from_pretrained", classmethod(load_whole))
 
 
 def _compress(model: ov.Model, weights: str) -> ov.Model:

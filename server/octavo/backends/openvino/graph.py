@@ -1,4 +1,4 @@
-"""Changes to an exported graph: paged attention, and logits for chosen rows only."""
+"""Changes to an exported graph: paged attention, logits for chosen rows, and fixed RoPE."""
 
 import numpy as np
 import openvino as ov
@@ -10,6 +10,7 @@ from openvino._offline_transformations import paged_attention_transformation
 from octavo.diagnostics.errors import OctavoError
 
 LOGIT_ROWS = "logit_rows"
+LAST_POSITION = "last_position"  # of the server's context
 STEP_INPUTS = {
     "input_ids",
     "position_ids",
@@ -19,11 +20,13 @@ STEP_INPUTS = {
     "block_indices_begins",
     "max_context_len",
     LOGIT_ROWS,
+    LAST_POSITION,
 }
 CACHE_PREFIXES = "key_cache.", "value_cache."
 
 _UNPAGED = {"ScaledDotProductAttention", "ReadValue", "Assign"}
 _AFTER_HEAD = {"Result", "Convert", "Add", "Multiply", "Divide", "Tanh"}  # a bias, a scale, a cap
+_SAME_VALUES = {"Convert", "Reshape", "Squeeze", "Unsqueeze"}
 
 
 def make_paged(model: ov.Model, architecture: str, layers: int | None) -> None:
@@ -44,9 +47,35 @@ def make_paged(model: ov.Model, architecture: str, layers: int | None) -> None:
         raise refusal(f"only {paged} of its {layers} layers became paged attention")
     if not _gather_before_head(model):
         raise refusal("its LM head was not found")
+    _fix_rope_factors(model)
     for port in model.inputs:
         if not (port.get_names() & STEP_INPUTS or port.any_name.startswith(CACHE_PREFIXES)):
             raise refusal(f"it needs the input {port.any_name}")
+
+
+def _fix_rope_factors(model: ov.Model) -> None:
+    """LongRoPE picks its factors by a step's highest position, which may be another request's.
+
+    It gets the context's last position instead, as in vLLM and llama.cpp. That is an input, since
+    the context is known only once the model is compiled.
+    """
+    last = ops.parameter([], np.int64, name=LAST_POSITION)
+    last.output(0).set_names({LAST_POSITION})
+    maxima = [node for node in model.get_ops() if _is_highest_position(node)]
+    for node in maxima:
+        node.output(0).replace(ops.convert(last, node.get_element_type()).output(0))
+    if maxima:
+        model.add_parameters([last])
+        model.validate_nodes_and_infer_types()
+
+
+def _is_highest_position(node: ov.Node) -> bool:
+    if node.get_type_name() != "ReduceMax":
+        return False
+    values = node.input_value(0)
+    while values.get_node().get_type_name() in _SAME_VALUES:
+        values = values.get_node().input_value(0)
+    return "position_ids" in values.get_names()
 
 
 def _gather_before_head(model: ov.Model) -> bool:
