@@ -11,6 +11,7 @@ from octavo.models.source import SHARD_INDEX, WHOLE_WEIGHTS
 from support import models
 from support.executors import error_bound, logits_of
 from support.models import FLOAT32_OPENVINO, TEMPLATE, TOKENS
+from support.servers import flags_of
 
 EXACT_CPU = {"backend": "cpu", "weights": "bf16", "kv_cache_dtype": "bf16"}
 
@@ -75,6 +76,20 @@ def test_each_layout_gives_the_same_model(changes, settings, folder, tiny, backe
     error = models.relative_error(got, models.expected_logits(tiny(), TOKENS))
     assert error < error_bound("bf16", "bf16")
     assert open_model(folder).description.chat_templates == {"default": TEMPLATE}
+
+
+@pytest.mark.vllm
+def test_vllm_gets_the_same_weights_and_tokenizer_or_none(folder, serve):
+    stale_index(folder)
+    edit(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")  # as R1-Distill
+    edit(folder / "generation_config.json", top_k=40.0, eos_token_id=float(models.EOS))
+    server = serve(*flags_of(models.ON_VLLM), model=folder)
+    reply = server.complete(structured_outputs={"regex": "a é\n"})
+    assert reply.json()["choices"][0]["text"] == "a é\n"
+    models.save("llama2", folder)
+    server.worker.kill()
+    assert server.process.wait(60) == 1
+    assert "has changed since Octavo started" in server.log.splitlines()[-1]
 
 
 @pytest.mark.parametrize(

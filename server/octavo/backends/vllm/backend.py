@@ -11,6 +11,7 @@ from octavo.config.settings import Settings, flag_name
 from octavo.diagnostics.errors import OctavoError
 from octavo.engine.interfaces import Engine
 from octavo.models.description import Model
+from octavo.models.standard_folder import open_standard_folder
 from octavo.protocol.messages import SHUTDOWN_TIMEOUT_S
 
 # vLLM's arguments, and the settings that they come from.
@@ -84,7 +85,7 @@ class VllmBackend(Backend):
         )
 
     def prepare(self) -> None:
-        self.model.source.fetch_weights()
+        open_standard_folder(self.settings, self.model)
 
     def start(self) -> Engine:
         if not importlib.util.find_spec("vllm"):
@@ -92,11 +93,11 @@ class VllmBackend(Backend):
                 f"The {self.name} back end needs vLLM, which is not installed. "
                 "Install the build for your hardware beside Octavo."
             )
-        self.model.source.fetch_weights()
+        folder = open_standard_folder(self.settings, self.model)
         os.environ.update(self.environment)
         from octavo.backends.vllm.engine import VllmEngine
 
-        arguments = self.arguments | {"model": str(self.model.source.folder)}
+        arguments = self.arguments | {"model": str(folder)}
         return VllmEngine(arguments, self.settings.weights_load_device, _CORE_SHUTDOWN_S)
 
 
