@@ -151,7 +151,8 @@ def type_errors(adapter, scratch):
 @pytest.mark.vllm
 def test_the_calls_fit_the_paired_vllm(tmp_path):
     adapter = [
-        Path(shutil.copy(ADAPTER / name, tmp_path)) for name in ("engine.py", "translate.py")
+        Path(shutil.copy(ADAPTER / name, tmp_path))
+        for name in ("engine.py", "grammars.py", "translate.py")
     ]
     assert type_errors(adapter, tmp_path) == []
     # The check sees into each of vLLM's classes.

@@ -103,6 +103,8 @@ class Exchange(Response):
             pieces = await generation.whole()
             body = await self._service.off_loop(lambda: dialect.whole(pieces, generation.usage))
             return await json_response(body)(scope, receive, send)
+        if dialect.jobs[0].sampling.constraint:
+            await generation.begin()  # only the worker can find that a grammar deserves a 400
         await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
         async for events in self._events(dialect, generation):
             if body_part := b"".join(events):

@@ -84,6 +84,12 @@ class Generation:
         if self._failure:
             raise self._failure
 
+    async def begin(self) -> None:
+        """Waits for the first piece or a `nudge`. Raises ApiError for a failure before either."""
+        await self._news.wait()
+        if self._failure and not self._pieces:
+            raise self._failure
+
     def nudge(self) -> None:
         self._news.set()
 
@@ -129,7 +135,9 @@ class _Choice:
     def on_delta(self, delta: Delta) -> None:
         if delta.finish_reason == "error":
             kind = BadRequest if delta.is_bad_request else ApiError
-            return self.on_failure(kind(delta.error, code="generation_failed"))
+            constraint = self._job.sampling.constraint
+            param = constraint.param if constraint and delta.is_bad_request else None
+            return self.on_failure(kind(delta.error, param=param, code="generation_failed"))
         self._prompt_logprobs += delta.prompt_logprobs
         if not (delta.token_ids or delta.finish_reason):
             return None

@@ -12,6 +12,7 @@ FinishReason = Literal["stop", "length", "error"]
 class Constraint(Struct, frozen=True):
     kind: Literal["json_schema", "regex", "grammar"]
     source: str
+    param: str = ""  # the request's field that it came from
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):

@@ -1,5 +1,6 @@
 """Turns settings into vLLM's engine arguments. vLLM itself is imported only by `start`."""
 
+import functools
 import importlib.util
 import os
 from typing import Any
@@ -9,6 +10,7 @@ from octavo.backends.plan import Plan, size_text, wanted_context
 from octavo.config.host import Host
 from octavo.config.settings import Settings, flag_name
 from octavo.diagnostics.errors import OctavoError
+from octavo.engine.grammar import GrammarCompiler
 from octavo.engine.interfaces import Engine
 from octavo.models.description import Model
 from octavo.models.standard_folder import open_standard_folder
@@ -98,7 +100,16 @@ class VllmBackend(Backend):
         from octavo.backends.vllm.engine import VllmEngine
 
         arguments = self.arguments | {"model": str(folder)}
-        return VllmEngine(arguments, self.settings.weights_load_device, _CORE_SHUTDOWN_S)
+        description = self.model.description
+        make_compiler = functools.partial(
+            GrammarCompiler,
+            self.model.tokenizer_file,
+            description.vocab_size,
+            description.eos_token_ids,
+        )
+        return VllmEngine(
+            arguments, self.settings.weights_load_device, _CORE_SHUTDOWN_S, make_compiler
+        )
 
 
 def _checked(extra: dict[str, Any]) -> dict[str, Any]:

@@ -19,8 +19,10 @@ from vllm.v1.engine.core_client import AsyncMPClient
 from vllm.v1.metrics.loggers import StatLoggerBase
 from vllm.v1.metrics.stats import IterationStats, SchedulerStats
 
+from octavo.backends.vllm.grammars import install_grammars, replay
 from octavo.backends.vllm.translate import delta_of, sampling_params
 from octavo.diagnostics.errors import OctavoError
+from octavo.engine.grammar import GrammarCompiler, GrammarError
 from octavo.protocol.messages import Capacity, Delta, Report, Request, Stats
 
 log = logging.getLogger(__name__)
@@ -37,7 +39,7 @@ def engine_config(arguments: dict[str, Any], load_device: str | None) -> VllmCon
         hint = f" Did you mean {close[0]}?" if close else ""
         raise OctavoError(f"This vLLM has no engine argument {name}.{hint}")
     try:
-        # With llguidance, a grammar means the same on every back end.
+        # This one accepts the envelope that `grammars.py` sends.
         grammars = StructuredOutputsConfig(backend="guidance")
         engine_args = AsyncEngineArgs(**arguments, structured_outputs_config=grammars)
         config = engine_args.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
@@ -67,14 +69,20 @@ class _StepListener(StatLoggerBase):  # type: ignore[misc]
 
 class VllmEngine:
     def __init__(
-        self, arguments: dict[str, Any], load_device: str | None, shutdown_timeout_s: float
+        self,
+        arguments: dict[str, Any],
+        load_device: str | None,
+        shutdown_timeout_s: float,
+        make_compiler: Callable[[], GrammarCompiler],
     ) -> None:
         self._shutdown_timeout_s = shutdown_timeout_s
         self._loop = asyncio.new_event_loop()
         self._news = asyncio.Event()
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._report = Report([], Stats())
+        self._grammars = make_compiler()
         config = engine_config(arguments, load_device)
+        install_grammars(config, make_compiler)
         try:
             self._llm = AsyncLLM.from_vllm_config(
                 config,
@@ -140,9 +148,19 @@ class VllmEngine:
     async def _follow(self, request: Request) -> None:
         prompt = tokens_input(request.prompt, cache_salt=request.cache_salt or None)
         try:
-            params = sampling_params(request.sampling)
+            params, grammar = sampling_params(request.sampling), None
+            tokens: list[int] = []
+            if constraint := request.sampling.constraint:
+                # First here, where its faults can be told and it holds up no thread of vLLM's.
+                grammar = await asyncio.wrap_future(self._grammars.compile(constraint))
             async for output in self._llm.generate(prompt, params, request_id=str(request.id)):
-                self._tell(delta_of(request, output))
+                delta = delta_of(request, output)
+                tokens += output.outputs[0].token_ids
+                if grammar and delta.error:
+                    await asyncio.to_thread(replay, grammar, tokens)
+                self._tell(delta)
+        except GrammarError as error:
+            self._tell(error.delta(request.id))
         except (ValueError, VLLMValidationError) as error:
             message = f"vLLM refuses this request: {error}"
             self._tell(Delta(request.id, finish_reason="error", error=message, is_bad_request=True))

@@ -1,15 +1,14 @@
 """Octavo's messages in vLLM's terms, and back."""
 
 import heapq
-import json
 from collections.abc import Iterable
 
 from vllm.logprobs import Logprob
 from vllm.outputs import RequestOutput
-from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from octavo.protocol.constraints import JSON_LAYOUT
-from octavo.protocol.messages import Constraint, Delta, Logprobs, Request, Sampling
+from octavo.backends.vllm.grammars import structured_outputs
+from octavo.protocol.messages import Delta, Logprobs, Request, Sampling
 
 _Row = dict[int, Logprob]
 
@@ -35,20 +34,10 @@ def sampling_params(sampling: Sampling) -> SamplingParams:
         ignore_eos=True,  # the gateway has put the model's end tokens among the stops
         logprobs=sampling.logprobs,
         prompt_logprobs=sampling.logprobs if sampling.with_prompt_logprobs else None,
-        structured_outputs=constraint and _structured(constraint),
+        structured_outputs=constraint and structured_outputs(constraint),
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
     )
-
-
-def _structured(constraint: Constraint) -> StructuredOutputsParams:
-    if constraint.kind == "regex":
-        return StructuredOutputsParams(regex=constraint.source)
-    if constraint.kind == "grammar":
-        return StructuredOutputsParams(grammar=constraint.source)
-    schema = json.loads(constraint.source)
-    schema = schema if isinstance(schema, dict) else {"allOf": [schema]}  # it may be `true`
-    return StructuredOutputsParams(json=schema | {"x-guidance": JSON_LAYOUT})
 
 
 def delta_of(request: Request, output: RequestOutput) -> Delta:

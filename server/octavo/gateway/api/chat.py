@@ -16,6 +16,7 @@ from octavo.gateway.exchange import Exchange, Json
 from octavo.gateway.generation import Piece, ScoredToken, Usage
 from octavo.gateway.served_model import ServedModel
 from octavo.protocol.messages import Constraint
+from octavo.protocol.schemas import enforceable
 from octavo.text import reply, tools
 from octavo.text.reply import CallPart, Parts, ReplyParser
 
@@ -62,7 +63,7 @@ class Chat:
         model.check_ids(prompt, "messages")  # a tokenizer may know more tokens than its model
         limit = model.reply_limit(len(prompt), body.token_limit, None, "messages")
 
-        constraint, make_parser = self._plan_output()
+        constraint, make_parser = self._plan_output(limit)
         self._parsers = [make_parser() for _ in range(body.n)]
         added = model.vocabulary.added_ids
         thinks = reply.END_THINK in added or reply.END_THINK in model.template(bool(offered)).source
@@ -98,13 +99,21 @@ class Chat:
             for token in tokens
         ]
 
-    def _plan_output(self) -> tuple[Constraint | None, Callable[[], ReplyParser]]:
-        body, choice, answer = self._body, self._body.tool_choice, self._body.constraint()
+    def _plan_output(self, limit: int) -> tuple[Constraint | None, Callable[[], ReplyParser]]:
+        body, choice, answer = self._body, self._body.tool_choice, self._body.constraint(limit)
         schemas = {tool.function.name: tool.function.arguments_schema for tool in body.tools}
         if len(schemas) < len(body.tools):
             raise BadRequest("Two tools have the same name.", param="tools")
         if choice == "none" or (choice == "auto" and not schemas):
             return body.checked(answer), reply.PlainParser
+        strict = {tool.function.name for tool in body.tools if tool.function.strict}
+
+        def enforced() -> dict[str, tools.Schema]:
+            return {
+                name: enforceable(schema, strict=name in strict, max_tokens=limit, param="tools")
+                for name, schema in schemas.items()
+            }
+
         if choice != "auto":
             if isinstance(choice, NamedToolChoice):
                 schemas = {name: s for name, s in schemas.items() if name == choice.function.name}
@@ -112,7 +121,9 @@ class Chat:
                 raise BadRequest(
                     "tool_choice needs a tool that is in `tools`.", param="tool_choice"
                 )
-            forced = tools.forced_calls(schemas, body.parallel_tool_calls and choice == "required")
+            forced = tools.forced_calls(
+                enforced(), body.parallel_tool_calls and choice == "required"
+            )
             return body.checked(forced, "tools"), reply.ForcedCallParser
 
         form = tools.detect_format(self._model.template(with_tools=True))
@@ -126,9 +137,11 @@ class Chat:
             raise BadRequest("Only a JSON format can go with tools.", param="structured_outputs")
         self._markers += [form.opener, form.closer, *form.inner_markers]
         constraint = None
-        if answer or any(tool.function.strict for tool in body.tools):
+        if answer or strict:
             schema = json.loads(answer.source) if answer else None
-            either = tools.calls_or_answer(schemas, form, schema, self._model.vocabulary.added_ids)
+            either = tools.calls_or_answer(
+                enforced(), form, schema, self._model.vocabulary.added_ids
+            )
             constraint = body.checked(either, "tools", is_free_text=not answer)
         return constraint, lambda: reply.NativeCallParser(form, schemas, body.parallel_tool_calls)
 

@@ -58,7 +58,7 @@ class _Completion(ChoicesDialect):
         self._body, self._vocabulary = body, model.vocabulary
         self._echoes: list[_Echo] = []
         self.jobs = []
-        constraint, scored = body.checked(body.constraint()), 0
+        constraint, scored = body.checked(body.constraint(body.token_limit or _USUAL_MAX_TOKENS)), 0
         scores_prompt = body.echo and body.logprobs is not None
         for prompt in body.prompts:
             is_text = isinstance(prompt, str)

@@ -3,18 +3,17 @@
 import json
 from typing import Annotated, Any, Literal
 
-import llguidance
-from pydantic import Field, model_validator
+from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
 from octavo.diagnostics.errors import BadRequest
 from octavo.gateway import limits
 from octavo.gateway.api.routing import RequestModel
 from octavo.gateway.generation import Job
 from octavo.gateway.served_model import ServedModel
-from octavo.protocol.constraints import grammar_source
+from octavo.protocol.constraints import choice_regex
 from octavo.protocol.messages import Constraint, Sampling
+from octavo.protocol.schemas import Schema, enforceable
 from octavo.text.detokenizer import TextOptions
-from octavo.text.tools import Schema
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -23,7 +22,15 @@ _Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 _Stops = Annotated[list[_Stop], Field(max_length=limits.STOP_STRINGS, fail_fast=True)]
 _TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 
+_SCHEMA = TypeAdapter[Schema | bool](Schema | bool)
 _MODEL_DEFAULTS = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
+
+
+def _json_constraint(
+    schema: Schema | bool, strict: bool, max_tokens: int, param: str
+) -> Constraint:
+    enforced = enforceable(schema, strict=strict, max_tokens=max_tokens, param=param)
+    return Constraint("json_schema", json.dumps(enforced, ensure_ascii=False))
 
 
 class NamedSchema(RequestModel):
@@ -46,7 +53,9 @@ class ResponseFormat(RequestModel):
 
 
 class StructuredOutputs(RequestModel):
-    json_: Schema | str | None = Field(None, alias="json")
+    json_: Schema | Annotated[str, Field(max_length=limits.GRAMMAR_CHARACTERS)] | None = Field(
+        None, alias="json"
+    )
     json_object: Literal[True] | None = None
     regex: str | None = None
     choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
@@ -58,6 +67,16 @@ class StructuredOutputs(RequestModel):
         if len(self.model_fields_set) != 1:
             raise ValueError("Give one of json, json_object, regex, choice and grammar")
         return self
+
+    @property
+    def schema_(self) -> Schema | bool:
+        if not isinstance(self.json_, str):
+            return self.json_ or {}
+        try:
+            return _SCHEMA.validate_json(self.json_)  # which also limits its depth
+        except ValidationError as error:
+            message = f"structured_outputs.json is not a schema: {error.errors()[0]['msg']}."
+            raise BadRequest(message, param="structured_outputs") from None
 
 
 class StreamOptions(RequestModel):
@@ -108,7 +127,7 @@ class SamplingFields(CommonFields):
     def token_limit(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
-    def constraint(self) -> Constraint | None:
+    def constraint(self, max_tokens: int) -> Constraint | None:
         form, extra = self.response_format, self.structured_outputs
         if extra and form.type != "text":
             raise BadRequest(
@@ -117,19 +136,17 @@ class SamplingFields(CommonFields):
         if form.type == "json_object" or (extra and extra.json_object):
             return Constraint("json_schema", '{"type": "object"}')
         if form.json_schema:
-            return Constraint("json_schema", json.dumps(form.json_schema.schema_))
+            named = form.json_schema
+            return _json_constraint(named.schema_, named.strict, max_tokens, "response_format")
         if not extra:
             return None
         if extra.choice:
-            choices = (json.dumps(choice, ensure_ascii=False) for choice in extra.choice)
-            return Constraint("grammar", "start: " + " | ".join(choices))
+            return Constraint("regex", choice_regex(extra.choice))
         if extra.regex is not None:
             return Constraint("regex", extra.regex)
         if extra.grammar is not None:
             return Constraint("grammar", extra.grammar)
-        return Constraint(
-            "json_schema", extra.json_ if isinstance(extra.json_, str) else json.dumps(extra.json_)
-        )
+        return _json_constraint(extra.schema_, False, max_tokens, "structured_outputs")
 
     def checked(
         self, constraint: Constraint | None, param: str = "", is_free_text: bool = False
@@ -150,13 +167,7 @@ class SamplingFields(CommonFields):
             raise BadRequest(
                 f"{param} is over {limits.GRAMMAR_CHARACTERS} characters.", param=param
             )
-        try:
-            problem = llguidance.LLMatcher.validate_grammar(grammar_source(constraint))
-        except ValueError as error:
-            problem = str(error)
-        if problem:
-            raise BadRequest(f"{param} cannot be enforced: {problem[:500]}", param=param)
-        return constraint
+        return Constraint(constraint.kind, constraint.source, param)
 
     def jobs(
         self,
