@@ -188,10 +188,12 @@ def test_echo_scores_the_prompt_even_when_it_is_cached(live, max_tokens):
     is_e5m2 = "--kv-cache-dtype=fp8_e5m2" in live.process.args
     cache = models.TruncatedE5m2Cache() if is_e5m2 else None
     expected = torch.tensor(models.expected_logits(models.SMOL, tokens, cache)).log_softmax(-1)
-    assert (
-        np.abs(expected[range(99), tokens[1:]].numpy() - scores["token_logprobs"][1:100]).mean()
-        < 0.15
-    )
+    errors = np.abs(expected[range(99), tokens[1:]].numpy() - scores["token_logprobs"][1:100])
+    # In nats. Float32 gives 1e-5, int8 weights with an FP8 cache 0.076, and vLLM's E5M2 cache 0.07.
+    is_float32 = not is_e5m2 and {"--backend=openvino", "--backend=vllm"} & {*live.process.args}
+    bound = 1e-4 if is_float32 else 0.1
+    assert errors.mean() < bound
+    assert errors.max() < 8 * bound
     for token, offset, logprob, top in list(
         zip(
             *map(scores.get, ["tokens", "text_offset", "token_logprobs", "top_logprobs"]),
