@@ -3,13 +3,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: serve test test-vllm test-deploy test-images lint bench
+.PHONY: serve test test-newest test-vllm test-deploy test-images lint bench
 
 serve: .venv/has-server
 	$(BIN)/octavo serve $(MODEL) $(FLAGS)
 
 test: .venv/has-tests
 	$(BIN)/pytest $(FLAGS)
+
+# Servers and cache entries come from a plain `pip install .`, as users get it. It has no OpenVINO.
+test-newest: .venv/has-tests
+	$(PYTHON) -m venv --clear .venv-newest
+	.venv-newest/bin/pip install .
+	TEST_CACHE_DIR= TEST_SERVER_PYTHON=$(CURDIR)/.venv-newest/bin/python $(BIN)/pytest -k "not openvino" \
+		$(patsubst %,tests/test_%.py,tokenizers model_folders worker commands api_contract openai_sdk access) $(FLAGS)
 
 test-vllm: .venv/has-tests .venv-vllm/has-vllm
 	$(BIN)/pytest -m vllm --timeout 900 $(FLAGS)

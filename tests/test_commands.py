@@ -6,7 +6,6 @@ import resource
 import shutil
 import socket
 import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -17,12 +16,13 @@ import torch
 
 from support import models
 from support.executors import logits_of
+from support.servers import PYTHON
 
 
 @pytest.fixture
 def octavo(cache_dir):
     def run(*arguments, environment=(), **options):
-        command = [sys.executable, "-m", "octavo", *map(str, arguments), f"--cache-dir={cache_dir}"]
+        command = [PYTHON, "-m", "octavo", *map(str, arguments), f"--cache-dir={cache_dir}"]
         environment = os.environ | dict(environment)
         return subprocess.run(
             command, capture_output=True, text=True, env=environment, timeout=200, **options
