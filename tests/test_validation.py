@@ -1,4 +1,6 @@
-"""An error names its real cause."""
+"""An error names its real cause, and only fields that would matter are refused."""
+
+import logging
 
 import pytest
 
@@ -55,3 +57,81 @@ def test_the_real_cause_is_named(route, fields, param, cause):
     assert (error.param, str(error).count(": ")) == (param, 1)
     assert cause in str(error)
     assert "private" not in str(error)
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "advice"),
+    [
+        (CHAT, {"temprature": 0}, "temprature: Did you mean `temperature`?"),
+        (CHAT, {"maxTokens": 5}, "Did you mean `max_tokens`?"),
+        (CHAT, {"topP": 1}, "Did you mean `top_p`?"),
+        (CHAT, {"stpo": "a"}, "Did you mean `stop`?"),
+        (CHAT, {"messages": None, "mesages": [HELLO]}, "Did you mean `messages`?"),
+        (CHAT, {"messages": [{"role": "user", "contnet": "a"}]}, "messages.0.contnet: Did you"),
+        (CHAT, {"stream_options": {"include_useage": True}}, "Did you mean `include_usage`?"),
+        (CHAT, {"n_predict": 5}, "Use `max_tokens`"),
+        (CHAT, {"repeat_penalty": 1.1}, "Use `repetition_penalty`"),
+        (CHAT, {"n_probs": 3}, "Use `top_logprobs`"),
+        (COMPLETE, {"n_probs": 3}, "Use `logprobs`"),
+        (COMPLETE, {"grammar": 'root ::= "a"'}, "Use `structured_outputs.grammar`"),
+        (COMPLETE, {"json_schema": {"type": "string"}}, "Use `response_format`"),
+        (CHAT, {"enable_thinking": False}, "Use `reasoning_effort`"),
+        (CHAT, {"functions": [{"name": "f"}]}, "Use `tools`"),
+        (CHAT, {"system": "Be brief."}, "Use `messages`"),
+        (CHAT, {"mirostat": 2}, "not supported"),
+        (CHAT, {"bad_words": ["a"]}, "not supported"),
+        (
+            CHAT,
+            {"response_format": {"type": "json_object", "schema": {"type": "object"}}},
+            "response_format.schema: Use `json_schema`",
+        ),
+        (
+            CHAT,
+            {"response_format": {"type": "json_schema", "json_schema": {"properties": {"a": {}}}}},
+            "Use `schema`",
+        ),
+        (COMPLETE, {"tools": [{}]}, "not supported"),
+        (RESPOND, {"max_tokens": 5}, "Use `max_output_tokens`"),
+        (RESPOND, {"response_format": {"type": "json_object"}}, "Use `text.format`"),
+        (TOKENIZE, {"content": "a"}, "Use `prompt`"),
+        (TOKENIZE, {"prompt": "a", "messages": [HELLO]}, "messages: Use `prompt`"),
+        (CHAT, dict.fromkeys(map(str, range(200)), 1), "over 128 unknown fields"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_field_that_would_matter_is_refused(route, fields, advice):
+    assert advice in str(refusal(route, fields))
+
+
+def test_all_faults_come_in_one_message():
+    error = refusal(CHAT, {"temprature": 0, "typical_p": 0.5, "top_p": 2, "x_trace": 1})
+    assert error.param == "temprature"
+    assert str(error) == (
+        "temprature: Did you mean `temperature`? typical_p: This field is not supported here. "
+        "top_p: Input should be less than or equal to 1."
+    )
+
+
+def test_harmless_fields_are_dropped_and_logged_once(caplog):
+    caplog.set_level(logging.INFO, "octavo")
+    off = {"typical_p": 1.0, "mirostat": 0, "n_predict": -1, "bad_words": [], "grammar": ""}
+    new = {"new\nfield": "private", "prompt_cache_retention": "24h", "cache_prompt": True}
+    tool = {"type": "function", "function": {"name": "f"}}
+    plain = {"messages": [HELLO], "repetition_penalty": 1.1, "tools": [tool]}
+    noisy = plain | off | new | {"repeat_penalty": 1.1, "tools": [tool | {"x_origin": "a"}]}
+    for _ in range(2):
+        assert validate([ChatRequest], noisy) == validate([ChatRequest], plain)
+    logged = [record.fields["field"] for record in caplog.records]
+    assert (logged.count("new\nfield"), logged.count("tools.x_origin")) == (1, 1)
+    assert "private" not in str([vars(record) for record in caplog.records])
+
+
+def test_no_api_ignores_a_field_that_another_honours():
+    routes = COMPLETE, CHAT, RESPOND
+    harmless = {"store", "prediction", "modalities", "include", "truncation", "no_stop_trim"}
+    harmless |= {"separate_reasoning", "stream_reasoning", "return_hidden_states"}
+    harmless |= {"parallel_tool_calls"}  # where there are no tools
+    names = {name for (model,), _ in routes for name in model.model_fields} - harmless
+    for (model,), good in routes:
+        for name in sorted(names - model.model_fields.keys()):
+            assert refusal(([model], good), {name: 7}).param == name

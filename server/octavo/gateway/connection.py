@@ -138,7 +138,7 @@ class Connection(HttpToolsProtocol):
             return
         is_next = not self._is_answered_early and not self._awaits_earlier_reply
         if is_next and not any(cycle.response_started for cycle in self._unanswered):
-            response = error_response(error)
+            response = error_response(error, self.scope["path"] if self._is_in_body else "")
             lines = [
                 f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}",
                 *(f"{name}: {value}" for name, value in response.headers.items()),

@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 
-_KEEP_ALIVE_S = 15  # proxies drop a stream that is silent for a minute, as in a long queue
+_KEEP_ALIVE_S = 10  # proxies drop a stream that is silent for a minute, as in a long queue
+_NUDGE_S = 5
 # JSON leaves these bare, and clients that use Python's splitlines would cut an event at them.
 _UNICODE_LINE_BREAKS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
 _STREAM_HEADERS = [
@@ -83,7 +84,7 @@ class Exchange(Response):
             tasks = [reply, asyncio.ensure_future(receive())]
             try:
                 while not any(task.done() for task in tasks):
-                    await asyncio.wait(tasks, timeout=_KEEP_ALIVE_S, return_when="FIRST_COMPLETED")
+                    await asyncio.wait(tasks, timeout=_NUDGE_S, return_when="FIRST_COMPLETED")
                     generation.nudge()
                 if reply.done():
                     reply.result()
@@ -106,8 +107,11 @@ class Exchange(Response):
         if dialect.jobs[0].sampling.constraint:
             await generation.begin()  # only the worker can find that a grammar deserves a 400
         await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
+        silent_since = generation.arrived_at
         async for events in self._events(dialect, generation):
-            if body_part := b"".join(events):
+            body_part, now = b"".join(events), time.monotonic()
+            if body_part or now - silent_since > _KEEP_ALIVE_S:
+                silent_since, body_part = now, body_part or b":\n\n"
                 await send({"type": "http.response.body", "body": body_part, "more_body": True})
         return await send({"type": "http.response.body", "body": b""})
 
@@ -117,8 +121,6 @@ class Exchange(Response):
         usage = generation.usage
         try:
             async for pieces in generation.pieces():
-                if not pieces:
-                    yield [b":\n\n"]
                 events = (line for piece in pieces for line in dialect.events(piece, usage))
                 is_large = any(piece.prompt_logprobs for piece in pieces)
                 yield await asyncio.to_thread(list, events) if is_large else events

@@ -1,4 +1,4 @@
-"""Every failure, in OpenAI's error shape."""
+"""Every failure, in OpenAI's error shape or Anthropic's."""
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -12,6 +12,13 @@ _HEADERS: dict[type[ApiError], dict[str, str]] = {
     Unavailable: {"retry-after": "2"},
     Unauthorized: {"www-authenticate": "Bearer"},
 }
+_ANTHROPIC_KINDS = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 
 
 def error_body(error: ApiError) -> Json:
@@ -19,23 +26,37 @@ def error_body(error: ApiError) -> Json:
     return {"error": fields}
 
 
-def error_response(error: ApiError) -> Response:
-    return json_response(error_body(error), error.status, _HEADERS.get(type(error)))
+def anthropic_error_body(error: ApiError) -> Json:
+    # Claude Code shortens its history when it sees these words.
+    prefix = "The prompt is too long. " if error.code == "context_length_exceeded" else ""
+    usual = "api_error" if error.status >= 500 else "invalid_request_error"
+    kind = _ANTHROPIC_KINDS.get(error.status, usual)
+    return {"type": "error", "error": {"type": kind, "message": f"{prefix}{error}"}}
+
+
+def error_response(error: ApiError, path: str) -> Response:
+    shape = anthropic_error_body if path.startswith("/v1/messages") else error_body
+    return json_response(shape(error), error.status, _HEADERS.get(type(error)))
 
 
 def handle_failures(app: FastAPI, metrics: Metrics) -> None:
     @app.exception_handler(ApiError)
-    async def on_api_error(_: Request, error: ApiError) -> Response:
+    async def on_api_error(request: Request, error: ApiError) -> Response:
         if isinstance(error, Overloaded | Unavailable):
             metrics.rejections[type(error).__name__.lower()].inc()
-        return error_response(error)
+        return error_response(error, request.scope["path"])
 
     @app.exception_handler(HTTPException)
-    async def on_http_error(_: Request, error: HTTPException) -> Response:
-        body = error_body(BadRequest(f"{error.detail}."))
-        return json_response(body, error.status_code, dict(error.headers or {}))
+    async def on_http_error(request: Request, error: HTTPException) -> Response:
+        failure = BadRequest(f"{error.detail}.")
+        failure.status = error.status_code
+        response = error_response(failure, request.scope["path"])
+        response.headers.update(error.headers or {})
+        return response
 
     @app.exception_handler(Exception)
     async def on_bug(request: Request, error: Exception) -> Response:
-        body = error_body(ApiError("Internal error. The server's log has the details."))
-        return json_response(body, 500, {"x-request-id": request.state.request_id})
+        failure = ApiError("Internal error. The server's log has the details.")
+        response = error_response(failure, request.scope["path"])
+        response.headers["x-request-id"] = request.state.request_id
+        return response

@@ -11,6 +11,7 @@ from octavo.diagnostics.errors import Unauthorized
 from octavo.gateway.failures import error_response
 
 OPEN_PATHS = frozenset({"/", "/health", "/livez", "/metrics", "/docs", "/openapi.json"})
+_ID_HEADERS = b"x-request-id", b"request-id"  # OpenAI's and Anthropic's
 _SAFE_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 
 
@@ -30,14 +31,20 @@ class AuthMiddleware:
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                ids = [(name, request_id.encode()) for name in _ID_HEADERS]
+                message["headers"] = [*message["headers"], *ids]
             await send(message)
 
         app = self._app
-        if self._key and scope["path"] not in OPEN_PATHS:
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            is_right = hmac.compare_digest(key.strip().encode("latin-1"), self._key)
-            if not is_right or scheme.lower() != "bearer":
-                message = "Send the server's API key in the header `Authorization: Bearer KEY`."
-                app = error_response(Unauthorized(message, code="invalid_api_key"))
+        if self._key and scope["path"] not in OPEN_PATHS and not _has_key(headers, self._key):
+            message = (
+                "Send the server's API key as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+            )
+            app = error_response(Unauthorized(message, code="invalid_api_key"), scope["path"])
         return await app(scope, receive, send_with_id)
+
+
+def _has_key(headers: Headers, key: bytes) -> bool:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    offered = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+    return any(hmac.compare_digest(text.strip().encode("latin-1"), key) for text in offered)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, ClassVar, get_args
 
 import msgspec
 from fastapi import APIRouter, Depends, Request, Response
@@ -21,9 +21,9 @@ _parsing_thread = ThreadPoolExecutor(1, "parse")  # more would only fight the lo
 
 
 class RequestModel(BaseModel):
-    """Part of a request. `null` means absent, and unknown fields are refused."""
+    """Part of a request. `null` means absent. `validate` judges the unknown fields."""
 
-    model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="ignore", strict=True, use_attribute_docstrings=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -34,9 +34,9 @@ class RequestModel(BaseModel):
 
 
 class LooseModel(RequestModel):
-    """For what clients copy back from replies, with fields that do not bear on the output."""
+    """For what clients copy back from replies, whose other fields do not bear on the output."""
 
-    model_config = ConfigDict(extra="ignore")
+    is_loose: ClassVar[bool] = True
 
 
 def _parse(body: bytearray) -> Any:
