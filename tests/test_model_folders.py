@@ -3,11 +3,12 @@
 import json
 import shutil
 
+import huggingface_hub
 import pytest
 from safetensors.torch import load_file, save_file
 
 from octavo.diagnostics.errors import OctavoError
-from octavo.models.source import SHARD_INDEX, WHOLE_WEIGHTS
+from octavo.models.source import METADATA_FILES, SHARD_INDEX, WHOLE_WEIGHTS, Source
 from support import models
 from support.executors import error_bound, logits_of
 from support.models import FLOAT32_OPENVINO, TEMPLATE, TOKENS
@@ -76,6 +77,36 @@ def test_each_layout_gives_the_same_model(changes, settings, folder, tiny, backe
     error = models.relative_error(got, models.expected_logits(tiny(), TOKENS))
     assert error < error_bound("bf16", "bf16")
     assert open_model(folder).description.chat_templates == {"default": TEMPLATE}
+
+
+@pytest.mark.parametrize(
+    ("change", "weights"),
+    [
+        (stale_shards, [WHOLE_WEIGHTS]),
+        (named_in_the_config, ["weights/best.safetensors"]),
+        (shards_without_an_index, ["output-0.safetensors", "output-1.safetensors"]),
+    ],
+)
+def test_what_is_downloaded(change, weights, folder, tmp_path, monkeypatch):
+    change(folder)
+    wanted, unwanted = "additional_chat_templates/tool_use.jinja", "onnx/config.json"
+    for name in wanted, unwanted:
+        (folder / name).parent.mkdir()
+        (folder / name).touch()
+
+    def download(name, revision, **patterns):
+        names = [str(path.relative_to(folder)) for path in folder.rglob("*.*")]
+        for name in huggingface_hub.utils.filter_repo_objects(names, **patterns):
+            (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(folder / name, snapshot / name)
+        return snapshot
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    source = Source("a/model", snapshot := tmp_path / "snapshot", on_hub=True)
+    source.fetch(METADATA_FILES)
+    assert source.fetch_weights() == [snapshot / name for name in weights]
+    assert (snapshot / wanted).exists()
+    assert not (snapshot / unwanted).exists()
 
 
 @pytest.mark.vllm

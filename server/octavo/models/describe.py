@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from octavo.diagnostics.errors import OctavoError
-from octavo.models.description import DESCRIPTION_FILE, TOKENIZER_FILE, Description
+from octavo.models.description import DESCRIPTION_FILE, TOKENIZER_FILE, Description, unknown_family
 from octavo.models.generation_config import as_list, read_generation_config
 from octavo.models.source import METADATA_FILES, NAMED_TEMPLATES, Source, reading
 from octavo.models.tokenizer import read_tokenizer
@@ -41,6 +41,8 @@ def describe(folder: Path, source: Source) -> None:
         ) from error
     text = config.get_text_config()
     if not getattr(text, "vocab_size", None):
+        if not is_known:
+            raise unknown_family(source, source.read_json("config.json"))
         raise OctavoError(f"{source.name} is no language model: config.json has no vocab_size.")
 
     warnings: list[str] = []

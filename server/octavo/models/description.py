@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from octavo.config.settings import Settings
+from octavo.diagnostics.errors import OctavoError
 from octavo.models.source import Source, locate
 from octavo.models.store import code_digest, ensure_entry
 
@@ -41,6 +42,16 @@ class Model:
     @property
     def tokenizer_file(self) -> Path:
         return self.description_dir / TOKENIZER_FILE
+
+
+def unknown_family(source: Source, config: dict[str, Any]) -> OctavoError:
+    has_code = "auto_map" in config
+    need = "its own code to be run, which Octavo never does" if has_code else "a later transformers"
+    return OctavoError(
+        f"transformers {version('transformers')} does not know the model type "
+        f"{config.get('model_type')!r}: {source.name} needs {need}. "
+        "If vLLM knows it, use --backend vllm."
+    )
 
 
 def read_description(folder: Path) -> Description:

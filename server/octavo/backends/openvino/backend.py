@@ -16,7 +16,7 @@ from octavo.backends.plan import Plan
 from octavo.config.host import Host
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
-from octavo.models.description import Model
+from octavo.models.description import Model, unknown_family
 from octavo.models.source import OPENVINO_IR, OPENVINO_WEIGHTS, Source, reading
 from octavo.models.store import code_digest, ensure_entry
 
@@ -48,7 +48,8 @@ class OpenVinoBackend(PagedBackend):
         self._on_cpu = self._device == "CPU"
         self._configure_device()
         if not model.source.is_openvino_ir:
-            _check_known(model)
+            if not model.description.is_known_to_transformers:
+                raise unknown_family(model.source, model.description.config)
             require("optimum", "nncf", "torch")
         elif settings.weights != "auto":
             raise OctavoError(
@@ -163,21 +164,6 @@ def copy_ir(folder: Path, source: Source) -> None:
             original = (source.folder / name).open("rb")
         with original, (folder / name).open("wb") as copy:
             shutil.copyfileobj(original, copy)
-
-
-def _check_known(model: Model) -> None:
-    config = model.description.config
-    if not model.description.is_known_to_transformers:
-        need = (
-            "its own code to be run, which Octavo never does"
-            if "auto_map" in config
-            else "a later transformers"
-        )
-        raise OctavoError(
-            f"transformers {version('transformers')} does not know the model type "
-            f"{config['model_type']!r}: {model.source.name} needs {need}. "
-            "If vLLM knows it, use --backend vllm."
-        )
 
 
 def _last_line(error: RuntimeError) -> str:
