@@ -3,7 +3,6 @@
 GAUDI_TEST_MODEL and GAUDI_TEST_CARDS choose the model and the tensor parallel size.
 """
 
-import importlib.util
 import json
 import os
 import subprocess
@@ -13,22 +12,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from octavo.backends.hpu.device import detect_gaudi
 from octavo.quality.fidelity import sample_text
-from support import models
+from support import models, plugin
 from support.servers import is_gone, wait_for
 
 MODEL = os.environ.get("GAUDI_TEST_MODEL", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
 FLAGS = f"--tensor-parallel-size={os.environ.get('GAUDI_TEST_CARDS', 1)}", "--max-model-len=2048"
 
-pytestmark = [
-    pytest.mark.gaudi,
-    pytest.mark.skipif(not detect_gaudi(), reason="needs a Gaudi 2 or Gaudi 3 card"),
-    pytest.mark.skipif(
-        not importlib.util.find_spec("vllm_gaudi"), reason="needs a Gaudi card and vllm-gaudi"
-    ),
-    pytest.mark.timeout(3 * 3600),
-]
+pytestmark = [*plugin.ON_A_CARD, pytest.mark.timeout(3 * 3600)]
 
 
 def predictions_of(serve, *flags):

@@ -13,9 +13,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from octavo.backends.hpu.calibration.prompts import read_prompts, tokenize
+from octavo.backends.hpu.calibration.ranges import fix_cache_ranges
 from octavo.backends.hpu.measurements import Node
-from octavo.backends.hpu.ranges import fix_cache_ranges, unify
-from octavo.calibration.prompts import read_prompts, tokenize
 from octavo.diagnostics.errors import OctavoError
 from support import gaudi, models
 from support.servers import wait_for
@@ -209,17 +209,6 @@ def test_latent_attention_has_one_cache_for_both_products():
     fix_cache_ranges(nodes)
     assert nodes["a.impl.matmul_qk"].inputs == [[[1.0]], [[9.0]]]
     assert nodes["a.impl.matmul_av"].inputs == [[[3.0]], [[9.0]]]
-
-
-def test_parallel_experts_are_renumbered_and_not_mixed():
-    def rank(base):
-        experts = {f"m.moe_op.w2_list.{n}": Node([[[base + n]]]) for n in (0, 1)}
-        return experts | {"m.moe_op": Node([[[base]]], [[[base]], [[base + 0.1]], [[base + 0.2]]])}
-
-    (apart,) = unify([rank(10), rank(20)], 1, expert_parallel=True)
-    assert [apart[f"m.moe_op.w2_list.{n}"].inputs[0][0][0] for n in range(4)] == [10, 11, 20, 21]
-    assert apart["m.moe_op"].outputs == [[[20]], [[10.1]], [[10.2]], [[20.1]], [[20.2]]]
-    assert unify([rank(10), rank(20)], 1, expert_parallel=False) == [rank(20)]
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])

@@ -300,11 +300,69 @@ def test_the_folder_must_be_writable_until_scales_are_cached(plan, keys, folder,
         ({"kv_cache_dtype": "fp8_inc"}, "there are no scales for it"),
         ({"gaudi_aligned_scales": True}, "is for FP8 checkpoints with static scales"),
         ({"vllm_args": {"quantization": "inc"}}, "Use --quant-config"),
+        ({"vllm_args": {"dtype": "float32"}}, "dtype on Gaudi, where it is bfloat16"),
+        ({"vllm_args": {"async_scheduling": False}}, "cannot set async_scheduling"),
+        ({"vllm_args": {"speculative_config": {"method": "ngram"}}}, "not greedy"),
+        ({"vllm_args": {"cpu_offload_gb": 4}}, "would ignore it"),
     ],
 )
 def test_settings_that_cannot_be_honoured_are_refused(plan, settings, message):
     with pytest.raises(OctavoError, match=message):
         plan(**settings)
+
+
+def test_arguments_that_change_nothing_are_accepted(plan):
+    harmless = {"pipeline_parallel_size": 1, "dtype": "auto", "enable_dbo": False}
+    assert plan(vllm_args=harmless).arguments["dtype"] == "bfloat16"
+
+
+def test_lists_wider_than_those_of_intels_measuring_config_are_refused(plan, keys, tmp_path):
+    linear = {"allowlist": {"types": ["Linear", "VLLMKVCache"]}}
+    measuring = keys | linear | {"mode": "MEASURE", "blocklist": {"types": ["Softmax"]}}
+    (tmp_path / "maxabs_measure_g2.json").write_text(json.dumps(measuring))
+    with pytest.raises(OctavoError, match='blocklist lacks the type "Softmax"'):
+        plan(keys | linear)
+    with pytest.raises(OctavoError, match='allowlist must keep to the type "Linear"'):
+        plan(keys | {"blocklist": measuring["blocklist"]})
+    assert plan(measuring | {"mode": "QUANTIZE"})
+    assert plan(keys | {"ignore_modules_wo_measures": True})
+
+
+def test_inc_fails_only_in_a_request_on_a_module_that_was_not_measured(keys, tiny):
+    gaudi.measure(tiny(), keys | {"blocklist": {"names": ["o_proj"]}}, 1, [models.TOKENS])
+    layer = gaudi.convert(tiny(), keys, "gaudi2").model.layers[0].self_attn.o_proj
+    with pytest.raises(Exception, match="no measures were supplied"):
+        layer(torch.zeros(1, 256))
+
+
+def test_compiled_graphs_are_kept_apart_for_each_way_of_serving(plan, keys, cache_dir, monkeypatch):
+    def graph_cache(*content, **settings):
+        return plan(*content, **settings).environment["PT_HPU_RECIPE_CACHE_CONFIG"]
+
+    folder, is_emptied, megabytes = graph_cache().split(",")
+    assert (Path(folder).parent, is_emptied, megabytes) == (cache_dir, "False", "8192")
+    assert graph_cache(max_model_len=64) == graph_cache()
+    others = (
+        graph_cache(keys),
+        graph_cache(gaudi_device="gaudi3"),
+        graph_cache(tensor_parallel_size=2),
+    )
+    assert len({graph_cache(), *others}) == 4
+    monkeypatch.setenv("PT_HPU_RECIPE_CACHE_CONFIG", "/mine,True,1")
+    assert graph_cache() == "/mine,True,1"
+
+
+def test_the_cost_of_a_long_context_is_told(plan, tmp_path):
+    long = models.save(models.build("llama", max_position_embeddings=131072), tmp_path / "long")
+    told = plan(model=long).plan.reasons["Warm-up"]
+    assert "223 shapes" in told and "--max-model-len 8192" in told
+    assert "about 125 shapes;" in plan(model=long, max_model_len=8192).plan.reasons["Warm-up"]
+
+
+@pytest.mark.parametrize(("value", "passed"), [("yes", "true"), ("On", "true"), ("0", "false")])
+def test_the_plugins_switches_keep_their_meaning(plan, monkeypatch, value, passed):
+    monkeypatch.setenv("VLLM_SKIP_WARMUP", value)
+    assert plan().environment["VLLM_SKIP_WARMUP"] == passed
 
 
 def test_skipping_the_warm_up_lengthens_the_timeouts(plan):

@@ -55,7 +55,8 @@ class Server:
         environment = os.environ | dict(environment)
         if faults is not None:
             environment |= {"PYTHONPATH": str(FAULTS), "FAULTS": json.dumps(faults)}
-        python = VLLM_VENV / "bin/python" if "--backend=vllm" in flags else PYTHON
+        needs_vllm = "--backend=vllm" in flags or "VLLM_USE_FAKE_HPU" in environment
+        python = VLLM_VENV / "bin/python" if needs_vllm else PYTHON
         command = [python, "-m", "octavo", "serve", self.name, f"--port={self.port}"]
         with log_file.open("w") as log:
             self.process = subprocess.Popen(

@@ -171,15 +171,22 @@ def quality(settings: Settings, data: Path | None, tokens: int, as_json: bool) -
     type=click.Path(path_type=Path),
     help="The folder for the results. Default: calibration/ and the model's name.",
 )
-@click.option("--unify-to", type=click.IntRange(1), help="Also write them for this many cards.")
+@click.option(
+    "--unify-to",
+    "--expand-to",
+    "cards",
+    type=click.IntRange(1),
+    help="Also write them for this many cards: fewer or, with expert parallelism, more.",
+)
 def calibrate(
-    settings: Settings, data: Path, prompts: int, output: Path | None, unify_to: int | None
+    settings: Settings, data: Path, prompts: int, output: Path | None, cards: int | None
 ) -> None:
     """Measure MODEL's ranges on a Gaudi card, and print the config that serves it in FP8."""
-    from octavo.calibration import run
-    from octavo.calibration.prompts import read_prompts
+    from octavo.backends.hpu.calibration import run
+    from octavo.backends.hpu.calibration.prompts import read_prompts
+    from octavo.cli.measuring import generate
 
     output = output or Path("calibration", Path(settings.model).resolve().name)
-    config = run.calibrate(settings, read_prompts(data, prompts), output, unify_to)
+    config = run.calibrate(settings, read_prompts(data, prompts), output, cards, generate)
     log.info("Calibrated. Serve with --quant-config %s", config)
     click.echo(config)

@@ -51,8 +51,12 @@ def install(fault):
             if config["mode"] == "MEASURE" and not fault:
                 from support import gaudi
 
-                folder, size = self.backend.model.source.folder, self.backend.world_size
-                gaudi.measure(folder, config, size, self.prompts)
+                folder, arguments = self.backend.model.source.folder, self.backend.arguments
+                size, split = (
+                    arguments["tensor_parallel_size"],
+                    "enable_expert_parallel" in arguments,
+                )
+                gaudi.measure(folder, config, size, self.prompts, expert_parallel=split)
 
     VllmBackend.start = lambda backend: Card(backend)
 

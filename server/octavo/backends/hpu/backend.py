@@ -5,16 +5,18 @@ import math
 import os
 from pathlib import Path
 
-from octavo.backends.hpu import preflight
+from octavo.backends.hpu import arguments, preflight, warm_up
 from octavo.backends.hpu.checkpoint import quantization_of, recognise_fp8, weights_on_disk
 from octavo.backends.hpu.device import detect_gaudi
-from octavo.backends.hpu.inc_config import IncConfig, parse_config, read_keys
+from octavo.backends.hpu.inc_config import IncConfig, read_config
+from octavo.backends.hpu.layout import Layout
 from octavo.backends.hpu.options import (
     MeasuringSettings,
     check_alignment,
     config_path_of,
     generation_of,
 )
+from octavo.backends.plan import wanted_context
 from octavo.backends.vllm.backend import VllmBackend
 from octavo.config.host import Host
 from octavo.config.settings import Settings
@@ -23,9 +25,8 @@ from octavo.engine.interfaces import Engine
 from octavo.models.description import Model
 
 _CACHE_FORMATS = {"fp8_inc": "fp8_inc", "bf16": "auto"}  # by vLLM's names
-_PARALLEL_SIZES = "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"
+_TRUE = "true", "t", "1", "yes", "y", "on"  # as the plugin reads its switches
 # Graphs are compiled in the warm-up, or else by the first request of each shape.
-_READY_TIMEOUT_S = 4 * 3600
 _STEP_TIMEOUT_S = 600
 _COLD_STEP_TIMEOUT_S = 1800
 
@@ -35,23 +36,19 @@ class HpuBackend(VllmBackend):
 
     def __init__(self, settings: Settings, model: Model, host: Host) -> None:
         super().__init__(settings, model, host)
-        if "quantization" in self.arguments:
-            raise OctavoError("--vllm-args cannot set quantization on Gaudi. Use --quant-config.")
-        self.generation = generation_of(settings)
-        sizes = [self.arguments.get(key, 1) for key in _PARALLEL_SIZES]
-        if not all(isinstance(size, int) and size > 0 for size in sizes):
-            raise OctavoError("A parallel size in --vllm-args must be a whole number above 0.")
-        self.world_size: int = math.prod(sizes)
-        self.arguments = {"dtype": "bfloat16", "block_size": 128} | self.arguments
+        arguments.check_arguments(self.arguments)
+        self.generation, self.layout = generation_of(settings), Layout.of(self.arguments)
+        self.arguments = arguments.DEFAULTS | self.arguments | arguments.FIXED
         self.plan.reasons["Back end"] = f"{self.generation}, {self.plan.reasons['Back end']}"
         self._checkpoint = recognise_fp8(model)
         self._measured: tuple[IncConfig, Path] | None = None
         check_alignment(settings, self._checkpoint)
         if path := config_path_of(settings):
-            self._plan_inc(parse_config(read_keys(path), path), path)
+            self._plan_inc(read_config(path), path)
         else:
             self._plan_checkpoint()
         self._plan_warm_up()
+        self._plan_graph_cache()
 
     def _plan_inc(self, config: IncConfig, path: Path) -> None:
         if self._checkpoint and self._checkpoint.strategy == "tensor":
@@ -113,23 +110,34 @@ class HpuBackend(VllmBackend):
         if "stall_timeout" not in self.settings.model_fields_set:
             self.stall_timeout = _COLD_STEP_TIMEOUT_S if skip else _STEP_TIMEOUT_S
         for name, seconds in (
-            ("VLLM_ENGINE_READY_TIMEOUT_S", _READY_TIMEOUT_S),
+            ("VLLM_ENGINE_READY_TIMEOUT_S", math.ceil(self.settings.start_timeout)),
             ("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", math.ceil(self.stall_timeout)),
         ):
             self.environment[name] = os.environ.get(name, str(seconds))
-        when = "skipped, so early requests compile" if skip else "before the server is ready"
-        self.plan.reasons["Warm-up"] = f"{when}; a step may take {self.stall_timeout:g} s"
+        context = wanted_context(self.settings, self.model.description.context_tokens)
+        cost = "skipped, so early requests compile" if skip else warm_up.cost_of(context)
+        self.plan.reasons["Warm-up"] = f"{cost}; a step may take {self.stall_timeout:g} s"
+
+    def _plan_graph_cache(self) -> None:
+        if isinstance(self.settings, MeasuringSettings):
+            return
+        path = config_path_of(self.settings)
+        formats = self.plan.weights, self.plan.kv_cache_dtype, path and path.read_bytes()
+        key = self.settings.model, self.generation, self.layout, formats
+        value, self.plan.reasons["Graphs"] = warm_up.graph_cache(self.settings.cache_dir, key)
+        if value:
+            self.environment[warm_up.GRAPH_CACHE_VARIABLE] = value
 
     def _switch(self, variable: str, setting: bool) -> bool:
         """On, if either our setting or the plugin's own variable says so."""
-        is_on = setting or os.environ.get(variable, "").lower() in ("1", "true")
+        is_on = setting or os.environ.get(variable, "").lower() in _TRUE
         self.environment[variable] = str(is_on).lower()
         return is_on
 
     def _check_files(self) -> None:
         if self._measured:
             self.plan.reasons |= preflight.check_files(
-                *self._measured, self.model, self.generation, self.world_size
+                *self._measured, self.model, self.generation, self.layout
             )
 
     def prepare(self) -> None:

@@ -206,3 +206,7 @@ def parse_config(keys: dict[str, Any], origin: object) -> IncConfig:
     else:
         cause = f"{place}: " * bool(place) + problem["msg"].removeprefix("Value error, ")
     raise OctavoError(f"{origin}: {cause}" + "." * (cause[-1] not in ".?"))
+
+
+def read_config(path: Path) -> IncConfig:
+    return parse_config(read_keys(path), path)

@@ -1,4 +1,4 @@
-"""What INC's files do not record: the model and the card that they were measured on."""
+"""What INC's files do not record: the model, card and layout that they were measured on."""
 
 from pathlib import Path
 
@@ -20,6 +20,9 @@ class Manifest(_Versioned):
     device: str
     prompts: int = 0
     tokens: int = 0
+    # Release 0.2.0 recorded neither.
+    tensor_parallel_size: int | None = None
+    expert_parallel: bool | None = None
 
 
 def manifest_path(dump_stats_path: str) -> Path:

@@ -6,6 +6,7 @@ is read here, because unpickling a file runs whatever code it holds.
 
 import json
 import math
+import re
 import zipfile
 import zlib
 from dataclasses import dataclass
@@ -19,6 +20,12 @@ from octavo.backends.hpu.inc_config import IncConfig
 from octavo.diagnostics.errors import OctavoError
 
 Tensor = Any  # a number, or nested lists of numbers
+EXPERT = re.compile(r"(?P<mixture>.+)\.(?P<matrix>w13|w2)_list\.(?P<number>\d+)")
+# Latent attention has one cache for both keys and values.
+CACHES_READ_BY = {
+    "matmul_qk": ("k_cache", "latent_cache_k"),
+    "matmul_av": ("v_cache", "latent_cache_k"),
+}
 
 
 class Node(msgspec.Struct, omit_defaults=True):
@@ -94,6 +101,16 @@ def _files(config: IncConfig, method: str, world_size: int) -> list[FilePair]:
     if not config.seperate_measure_files:
         return [FilePair(Path(stem))]
     return [FilePair(Path(f"{stem}_{rank}_{world_size}")) for rank in range(world_size)]
+
+
+def mixtures_in(nodes: Nodes) -> set[str]:
+    """Their `outputs` are the range of the result, then one for each expert on the card."""
+    names = {found["mixture"] for name in nodes if (found := EXPERT.fullmatch(name))}
+    return {name for name in names if name in nodes and nodes[name].outputs}
+
+
+def has_cache_ranges(nodes: Nodes) -> bool:
+    return any(name.endswith(CACHES_READ_BY["matmul_qk"]) for name in nodes)
 
 
 def largest(tensor: Tensor) -> float:

@@ -1,6 +1,7 @@
 """Finds what would fail after a long load, or would serve wrong numbers and never fail."""
 
 import glob
+import json
 import math
 import os
 import re
@@ -11,17 +12,18 @@ from typing import Any
 from octavo.backends.hpu import scales
 from octavo.backends.hpu.checkpoint import Weights, shape_of, weights_on_disk
 from octavo.backends.hpu.device import GENERATIONS
-from octavo.backends.hpu.inc_config import IncConfig
+from octavo.backends.hpu.inc_config import IncConfig, Modules, read_config
+from octavo.backends.hpu.layout import Layout, check_layout, expert_count
 from octavo.backends.hpu.manifest import Manifest, manifest_path, read_manifest
 from octavo.backends.hpu.measurements import (
     FilePair,
     Nodes,
+    has_cache_ranges,
     largest,
     measurement_files,
     read_ranges,
     scale_files,
 )
-from octavo.backends.hpu.ranges import has_cache_ranges
 from octavo.diagnostics.errors import OctavoError
 from octavo.models.description import Model
 
@@ -71,9 +73,10 @@ def check_environment(config: IncConfig, environment: Mapping[str, str]) -> None
 
 
 def check_files(
-    config: IncConfig, config_path: Path, model: Model, generation: str, world_size: int
+    config: IncConfig, config_path: Path, model: Model, generation: str, layout: Layout
 ) -> dict[str, str]:
     """What was found, for people."""
+    world_size = layout.world_size
     if not os.path.dirname(config.dump_stats_path):
         raise OctavoError(
             f"{config_path}: dump_stats_path must be the measurements' folder and prefix, such as "
@@ -88,10 +91,12 @@ def check_files(
         )
     ranks = [read_ranges(pair, _RECALIBRATE) for pair in files]
     folder = files[0].stem.parent.absolute()
+    _check_lists(config, config_path, folder)
     _check_measured_in_vllm(config, ranks[0], folder)
     manifest = read_manifest(manifest_path(config.dump_stats_path))
     _check_generation(manifest, folder, generation)
     compared = _check_model(config, manifest, ranks, model)
+    check_layout(ranks, manifest.expert_parallel if manifest else None, layout, expert_count(model))
     found = f"{generation} by its {'manifest' if manifest else 'name'}; {compared}"
     return {
         "Measurements": f"{len(ranks[0])} modules in {folder} ({found})",
@@ -112,6 +117,30 @@ def _remedy_for_missing(config: IncConfig, config_path: Path, world_size: int) -
     if not sizes and glob.glob(glob.escape(str(moved)) + pattern):
         return f"They seem to have moved: set dump_stats_path to {moved}."
     return _RECALIBRATE
+
+
+def _check_lists(config: IncConfig, config_path: Path, folder: Path) -> None:
+    """INC converts a module that was not measured, and fails when it is first called."""
+    kept = folder / "measure.json", folder.parent / f"maxabs_measure_{folder.name}.json"  # Intel's
+    if config.ignore_modules_wo_measures or not (path := next(filter(Path.exists, kept), None)):
+        return
+    measured = read_config(path)
+    if dropped := _entries(measured.blocklist) - _entries(config.blocklist):
+        raise OctavoError(
+            f"{config_path}: the blocklist lacks {', '.join(sorted(dropped))}, which {path} left "
+            "unmeasured. Put that back, or calibrate again with this config."
+        )
+    allowed, wanted = _entries(measured.allowlist), _entries(config.allowlist)
+    if allowed and not (wanted and wanted <= allowed):
+        raise OctavoError(
+            f"{config_path}: the allowlist must keep to {', '.join(sorted(allowed))}, which {path} "
+            "measured. Narrow it, or calibrate again with this config."
+        )
+
+
+def _entries(modules: Modules) -> set[str]:
+    names = {f"the name {json.dumps(pattern.pattern)}" for pattern in modules.names}
+    return names | {f"the type {json.dumps(kind)}" for kind in modules.types}
 
 
 def _check_measured_in_vllm(config: IncConfig, nodes: Nodes, folder: Path) -> None:

@@ -26,8 +26,12 @@ class _Tally:
         self.endings.put_nowait(str(error))
 
 
-async def generate(settings: Settings, prompts: list[list[int]], sampling: Sampling) -> int:
+def generate(settings: Settings, prompts: list[list[int]], sampling: Sampling) -> int:
     """How many tokens were generated. When this ends, in any way, the worker's group is gone."""
+    return asyncio.run(_generate(settings, prompts, sampling))
+
+
+async def _generate(settings: Settings, prompts: list[list[int]], sampling: Sampling) -> int:
     supervisor = Supervisor(settings, on_ready=lambda _: None, on_stats=lambda _: None)
     running = asyncio.create_task(supervisor.run())
     work = asyncio.create_task(_submit_all(supervisor, prompts, sampling))

@@ -3,31 +3,36 @@
 Each run fills a new folder, and only its last step, one rename, points the serving config there.
 """
 
-import asyncio
 import json
 import os
 import shutil
 import time
 import uuid
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from octavo.backends.hpu import preflight, ranges
+from octavo.backends.hpu import preflight
 from octavo.backends.hpu.backend import HpuBackend
+from octavo.backends.hpu.calibration import ranges
+from octavo.backends.hpu.calibration.prompts import Prompt, tokenize
 from octavo.backends.hpu.checkpoint import Weights, shape_of
 from octavo.backends.hpu.inc_config import IncConfig, parse_config, read_keys
+from octavo.backends.hpu.layout import Layout, expert_count
 from octavo.backends.hpu.manifest import FORMAT, Manifest, manifest_path
 from octavo.backends.hpu.measurements import measurement_files, read_ranges
 from octavo.backends.hpu.options import MeasuringSettings, config_path_of, generation_of
-from octavo.calibration.generation import generate
-from octavo.calibration.prompts import Prompt, tokenize
 from octavo.config.host import inspect_host
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
 from octavo.models.description import Model, open_model
 from octavo.protocol.messages import Sampling
+
+# Runs prompts on a worker with these settings, and says how many tokens it generated.
+Generate = Callable[[Settings, list[list[int]], Sampling], int]
 
 _USUAL_CONTEXT = 2048
 _REPLY_TOKENS = 128  # decoding has kernels, and so ranges, of its own
@@ -53,16 +58,15 @@ _BLOCKED = {
 
 
 def calibrate(
-    settings: Settings, prompts: dict[str, Prompt], output: Path, unify_to: int | None
+    settings: Settings,
+    prompts: dict[str, Prompt],
+    output: Path,
+    cards: int | None,
+    generate: Generate,
 ) -> Path:
-    """The config to serve with."""
+    """The config to serve with, on the cards that measure or on this other number of `cards`."""
     if settings.backend not in ("auto", "hpu"):
         raise OctavoError(f"Only Gaudi needs calibrating. Drop --backend {settings.backend}.")
-    if unify_to and settings.tensor_parallel_size % unify_to:
-        raise OctavoError(
-            f"--unify-to {unify_to} must divide --tensor-parallel-size "
-            f"{settings.tensor_parallel_size}."
-        )
     generation, model = generation_of(settings), open_model(settings)
     config_path = output.expanduser().absolute() / f"{generation}.json"
     run_name = f"{generation}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
@@ -76,7 +80,7 @@ def calibrate(
     try:
         folder.mkdir(parents=True)
         try:
-            _fill(folder, settings, model, prompts, keys, unify_to)
+            _fill(folder, settings, model, prompts, keys, cards, generate)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -89,11 +93,12 @@ def calibrate(
 
 
 def _usual_keys(model: Model) -> dict[str, Any]:
-    blocked = _BLOCKED.get(shape_of(model)["model_type"], [])
+    family = shape_of(model)["model_type"]
     return {
         "mode": "QUANTIZE",
         "scale_method": "maxabs_hw",
-        "blocklist": {"names": blocked, "types": []},
+        "blocklist": {"names": _BLOCKED.get(family, []), "types": []},
+        **({"scale_format": "CONST"} if family == "mixtral" else {}),  # as Intel has it
     }
 
 
@@ -111,25 +116,26 @@ def _fill(
     model: Model,
     prompts: dict[str, Prompt],
     keys: dict[str, Any],
-    unify_to: int | None,
+    cards: int | None,
+    generate: Generate,
 ) -> None:
     kept = {key: value for key, value in keys.items() if key in _MEASURING_KEYS}
     (folder / "measure.json").write_text(json.dumps(_MEASURE | kept, indent=2))
     measuring = _measuring_settings(settings, model, folder / "measure.json")
     backend = HpuBackend(measuring, model, inspect_host())  # for its checks, before any wait
-    if backend.world_size != settings.tensor_parallel_size:
-        raise OctavoError("Calibrate with tensor parallelism only. Change --vllm-args.")
+    measured = backend.layout
+    sizes = {measured.world_size, cards or measured.world_size}
+    _check_sizes(measured, sizes, expert_count(model))
 
     context = backend.arguments["max_model_len"]
     reply_tokens = min(_REPLY_TOKENS, context // 2)
     token_ids = tokenize(prompts, model, settings.chat_template, context - reply_tokens)
     ends = frozenset(model.description.eos_token_ids)
     sampling = Sampling(reply_tokens, temperature=0, stop_token_ids=ends)
-    generated = asyncio.run(generate(measuring, token_ids, sampling))
+    generated = generate(measuring, token_ids, sampling)
 
     config = parse_config(keys, folder)
-    expert_parallel = bool(backend.arguments.get("enable_expert_parallel"))
-    finish_measurements(config, backend.world_size, unify_to, expert_parallel)
+    _finish_measurements(config, measured, sizes)
     manifest = Manifest(
         format=FORMAT,
         model=settings.model,
@@ -138,17 +144,32 @@ def _fill(
         device=backend.generation,
         prompts=len(token_ids),
         tokens=sum(map(len, token_ids)) + generated,
+        tensor_parallel_size=measured.tensor_parallel_size,
+        expert_parallel=measured.expert_parallel,
     )
     manifest_path(config.dump_stats_path).write_bytes(
         msgspec.json.format(msgspec.json.encode(manifest))
     )
     for name in "quantize.json", "next.json":  # the first stays, as the way back to this run
         (folder / name).write_text(json.dumps(keys, indent=2) + "\n")
-    for size in {backend.world_size, unify_to or backend.world_size}:
-        preflight.check_files(config, folder / "quantize.json", model, backend.generation, size)
+    for layout in (replace(measured, tensor_parallel_size=size) for size in sizes):
+        preflight.check_files(config, folder / "quantize.json", model, backend.generation, layout)
     for path in folder.iterdir():
         with path.open("rb") as file:
             os.fsync(file.fileno())
+
+
+def _check_sizes(measured: Layout, sizes: set[int], experts: int | None) -> None:
+    if measured.data_parallel_size > 1:
+        raise OctavoError("The plugin cannot calibrate with data_parallel_size. Drop it here.")
+    for size in sizes:
+        if not measured.expert_parallel and measured.world_size % size:
+            raise OctavoError(
+                f"--unify-to {size} must divide --tensor-parallel-size {measured.world_size}. "
+                "Only enable_expert_parallel, in --vllm-args, allows any other number of cards."
+            )
+        if measured.expert_parallel and experts and experts % size:
+            raise OctavoError(f"{size} cards cannot share the model's {experts} experts evenly.")
 
 
 def _measuring_settings(settings: Settings, model: Model, config_path: Path) -> Settings:
@@ -163,15 +184,13 @@ def _measuring_settings(settings: Settings, model: Model, config_path: Path) -> 
     return MeasuringSettings(**settings.model_dump(exclude_unset=True) | changes)
 
 
-def finish_measurements(
-    config: IncConfig, world_size: int, unify_to: int | None, expert_parallel: bool
-) -> None:
-    """Verifies what INC wrote, fixes the cache's ranges, and adds files for fewer cards."""
+def _finish_measurements(config: IncConfig, measured: Layout, sizes: set[int]) -> None:
+    """Verifies what INC wrote, fixes the cache's ranges, and writes files for each world size."""
     remedy = "INC did not save its measurements: check the log above and the free disk space."
-    ranks = [read_ranges(pair, remedy) for pair in measurement_files(config, world_size)]
+    ranks = [read_ranges(pair, remedy) for pair in measurement_files(config, measured.world_size)]
     for nodes in ranks:
         ranges.fix_cache_ranges(nodes)
-    for size in {world_size, unify_to or world_size}:
-        unified = ranges.unify(ranks, size, expert_parallel)
+    for size in sizes:
+        resized = (ranges.redistribute if measured.expert_parallel else ranges.unify)(ranks, size)
         for rank, pair in enumerate(measurement_files(config, size)):
-            pair.write_ranges(unified[rank], rank)
+            pair.write_ranges(resized[rank], rank)
