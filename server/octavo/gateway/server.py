@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import os
 import resource
 import signal
 import socket
+import sys
 from collections.abc import Iterator
 
 import uvicorn
@@ -20,6 +22,7 @@ from octavo.gateway.service import Service
 
 _UNREAD_TIMEOUT_MS = 120_000  # a client that reads nothing for this long is dropped
 _FLUSH_S = 2  # for last replies to reach clients, after the drain
+_GIL_TURN_S = 0.0005  # beside a busy thread, the loop waits this long after every system call
 _KEEP_ALIVE_S = 75  # longer than clients' and load balancers', so that they close first
 
 
@@ -88,4 +91,6 @@ def serve(settings: Settings) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # the usual 1,024 would refuse connections before a 429
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    sys.setswitchinterval(_GIL_TURN_S)
+    gc.freeze()  # or each full collection would hold the loop up to walk the libraries' objects
     uvloop.run(_serve(settings, _listen(settings.host, settings.port)))

@@ -92,7 +92,7 @@ def misspelling(name: str, known: Collection[str]) -> str | None:
 @functools.lru_cache(4096)
 def _slips(typed: str, field: str) -> int:
     typed, field = (name.lower().replace("_", "").replace("-", "") for name in (typed, field))
-    if (least := abs(len(typed) - len(field))) > 2:
-        return least
+    if (least := max(abs(len(typed) - len(field)), len(set(typed) ^ set(field)) // 2)) > 2:
+        return least  # matching is slow
     matches = SequenceMatcher(None, typed, field).get_matching_blocks()
     return max(len(typed), len(field)) - sum(match.size for match in matches)
