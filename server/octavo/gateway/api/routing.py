@@ -13,11 +13,15 @@ from starlette.requests import ClientDisconnect
 
 from octavo.diagnostics.errors import BadRequest, TooLarge
 from octavo.gateway import limits
+from octavo.gateway.admission import Admission
 from octavo.gateway.api.validation import validate
 from octavo.gateway.service import Service
 
 _QUICK_BYTES = 16 << 10
 _parsing_thread = ThreadPoolExecutor(1, "parse")  # more would only fight the loop for the GIL
+_waiting_bytes = Admission(
+    limits.ALL_REQUESTS_BYTES
+)  # for that thread, even if the client has left
 
 
 class RequestModel(BaseModel):
@@ -105,7 +109,8 @@ class _BoundedRoute(APIRoute):
             if len(raw) < _QUICK_BYTES:
                 body = validated(raw)
             else:
-                body = await asyncio.wrap_future(_parsing_thread.submit(validated, raw))
+                with _waiting_bytes.admit(len(raw)):
+                    body = await asyncio.wrap_future(_parsing_thread.submit(validated, raw))
             response: Response = await self.endpoint(body=body, service=await _service(request))
             return response
 
