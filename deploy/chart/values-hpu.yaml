@@ -4,7 +4,7 @@ config:
   backend: hpu
   tensor_parallel_size: 1
 
-# For one card. Multiply them, and tensor_parallel_size, for more.
+# For one card and up to about 30B parameters. Multiply them, and tensor_parallel_size.
 resources:
   limits:
     habana.ai/gaudi: 1
@@ -14,7 +14,6 @@ resources:
 sharedMemory: 8Gi
 
 surge: false  # there is seldom a spare card
-startupSeconds: 5400  # warm-up compiles a graph for each shape
 
 cache:
   persistent: true

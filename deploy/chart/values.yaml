@@ -27,8 +27,9 @@ image:
 replicas: 1
 # Start each new pod before an old one stops. That takes room for one more pod.
 surge: true
-# For download, conversion and loading. A pod that takes longer is restarted.
-startupSeconds: 1800
+# For download, conversion, loading and warm-up: Octavo's start_timeout, and the startup probe's.
+# A start that makes no progress ends sooner, after config.start_stall_timeout.
+startupSeconds: 21600
 # A stopping pod still serves for this long, while load balancers take it out.
 preStopSeconds: 10
 
@@ -88,6 +89,9 @@ runtimeClassName: ""
 calibration:
   enabled: false
   data: ""  # --set-file calibration.data=FILE
+  # The cards that measure, if the unquantized model needs more than those that serve it.
+  cards: 0
+  resources: {}  # the Job's, where they differ from the servers'
 
 # These two need the Prometheus Operator. `labels` are those that your Prometheus selects.
 serviceMonitor:

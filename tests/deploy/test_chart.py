@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 from programs import CHART, daemon, free_ports, helm, render, router, run
+from pydantic import ByteSize, TypeAdapter
 
 from octavo.cli.commands import calibrate
 from octavo.config.settings import Settings, load_settings
@@ -35,6 +36,7 @@ EVERYTHING = {
     "inferencePool": {"enabled": True, "endpointPicker": {"name": "picker"}},
 }
 CALIBRATION = {"calibration": {"enabled": True, "data": "A sample.\n"}}
+TWO_CARDS = {"config": {"tensor_parallel_size": 2}, "resources": {"limits": {"habana.ai/gaudi": 2}}}
 CUSTOM_KINDS = {
     "ServiceMonitor": "monitoring.coreos.com/v1",
     "PrometheusRule": "monitoring.coreos.com/v1",
@@ -271,6 +273,39 @@ def test_calibration_takes_the_servers_place_and_shares_their_volume(cluster):
     assert cache in server_pod["spec"]["volumes"]
 
 
+def test_a_70b_model_is_measured_on_two_cards_and_served_on_one(cluster, tmp_path):
+    bf16_bytes, gaudi2_bytes = 2 * 70.6e9, 96e9
+    namespace, files = cluster.namespace("privileged"), ["hpu", "hpu-70b"]
+    cluster.install(namespace, files, CALIBRATION)
+    (job,) = cluster.wait_pods(namespace, 1, "calibration")[0]["spec"]["containers"]
+    given = calibrate.make_context("calibrate", job["args"][1:]).params
+    cluster.install(namespace, files)
+    (server,) = cluster.wait_pods(namespace, 1)[0]["spec"]["containers"]
+    (config_map,) = cluster.items(namespace, "configmaps")
+    (claim,) = cluster.items(namespace, "persistentvolumeclaims")
+
+    def amount(container, name):
+        text = container["resources"]["requests"][name]
+        return TypeAdapter(ByteSize).validate_python(text.replace("i", "iB"))
+
+    assert amount(job, "habana.ai/gaudi") == int(given["tensor_parallel_size"]) == 2
+    assert amount(job, "habana.ai/gaudi") * gaudi2_bytes > 1.25 * bf16_bytes
+    served_on = settings_in(config_map, tmp_path).tensor_parallel_size
+    assert amount(server, "habana.ai/gaudi") == given["cards"] == served_on == 1
+    # Room for the weights as they were loaded, and for their FP8 copy.
+    assert min(amount(job, "memory"), amount(server, "memory")) > 1.5 * bf16_bytes
+    assert amount(claim["spec"], "storage") > 1.5 * bf16_bytes
+
+
+@pytest.mark.parametrize("values", [{}, {"startupSeconds": 100}])
+def test_the_startup_probe_outlasts_the_start_timeout(values, tmp_path):
+    objects = render("hpu", **values)
+    probe = pod_of(objects)["containers"][0]["startupProbe"]
+    timeout_s = settings_in(objects["ConfigMap"], tmp_path).start_timeout
+    assert timeout_s == values.get("startupSeconds", Settings(model="a").start_timeout)
+    assert 0 < probe["periodSeconds"] * probe["failureThreshold"] - timeout_s < 120
+
+
 def test_text_and_large_numbers_arrive_unchanged(cluster, tmp_path):
     text = ' {{ .Values }} "é" \\n 😀 <no value> $(HOME): # yes\n---\n\n'
     config = {
@@ -391,6 +426,12 @@ def test_the_schema_knows_every_setting():
         ("cpu", {"apiKey": {"value": "a"}, "hubToken": {"value": "b", "key": "api-key"}}, "differ"),
         ("cpu", {"cache": {"size": "50 GB"}}, "size"),
         ("hpu", {"config": {"tensor_parallel_size": 2}}, "1 of habana.ai/gaudi"),
+        ("cpu", {"config": {"start_timeout": 60}}, "Set startupSeconds"),
+        (
+            "hpu",
+            TWO_CARDS | {"calibration": {"enabled": True, "data": "a", "cards": 3}},
+            "multiple",
+        ),
         ("cpu", CALIBRATION, "for Gaudi"),
         ("hpu", {"calibration": {"enabled": True}}, "calibration.data"),
         ("hpu", CALIBRATION | {"cache": {"persistent": False}}, "needs a claim"),

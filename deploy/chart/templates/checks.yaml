@@ -4,6 +4,7 @@
   "api_key" "a ConfigMap is not secret. Set apiKey.existingSecret or apiKey.value"
   "host" "the chart sets it"
   "port" "the chart sets it. Set service.port"
+  "start_timeout" "the startup probe must match it. Set startupSeconds"
   "cache_dir" "the cache is the volume at /cache. See the values under cache"
 }}
 {{- if hasKey $config $name }}{{ fail (printf "Remove config.%s: %s." $name $advice) }}{{ end }}
@@ -36,6 +37,10 @@
 {{- if not $isGaudi }}{{ fail "calibration is for Gaudi: add values-hpu.yaml." }}{{ end }}
 {{- if not .Values.calibration.data }}
 {{- fail "calibration needs samples: --set-file calibration.data=FILE." }}
+{{- end }}
+{{- $splitsExperts := dig "enable_expert_parallel" false (default dict $config.vllm_args) }}
+{{- if and (mod (int .Values.calibration.cards) $needed) (not $splitsExperts) }}
+{{- fail "calibration.cards must be a multiple of config.tensor_parallel_size." }}
 {{- end }}
 {{- if not (include "octavo.claim" .) }}
 {{- fail "calibration needs a claim to keep its measurements: set cache.persistent or cache.existingClaim." }}

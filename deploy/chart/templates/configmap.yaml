@@ -1,4 +1,5 @@
 {{- $config := merge (dict "host" "0.0.0.0" "port" (include "octavo.port" . | int)) .Values.config }}
+{{- $_ := set $config "start_timeout" (int .Values.startupSeconds) }}
 {{- $files := dict }}
 {{- with .Values.chatTemplate }}
 {{- $_ := set $files "chat-template.jinja" . }}

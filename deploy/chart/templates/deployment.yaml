@@ -1,6 +1,8 @@
 {{- /* After the drain, Octavo gives its engine 60 s to shut down, and needs a few of its own. */ -}}
 {{- $exitSeconds := 70 -}}
 {{- $startupPeriod := 5 -}}
+{{- /* Octavo gives up first, and says why. */ -}}
+{{- $probeSeconds := add .Values.startupSeconds 60 -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "octavo.metadata" . | nindent 2 }}
@@ -22,7 +24,7 @@ spec:
       labels: {{- merge (include "octavo.serverLabels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
       annotations:
         {{- /* Octavo reads its settings once, so a change must replace the pods. */}}
-        checksum/settings: {{ pick .Values "config" "chatTemplate" "apiKey" "hubToken" | toJson | sha256sum | quote }}
+        checksum/settings: {{ pick .Values "config" "startupSeconds" "chatTemplate" "apiKey" "hubToken" | toJson | sha256sum | quote }}
         {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       terminationGracePeriodSeconds: {{ add .Values.preStopSeconds (ceil .Values.config.drain_timeout) $exitSeconds }}
@@ -34,7 +36,7 @@ spec:
             httpGet: {path: /health, port: http}
             periodSeconds: {{ $startupPeriod }}
             timeoutSeconds: 3
-            failureThreshold: {{ divf .Values.startupSeconds $startupPeriod | ceil | int }}
+            failureThreshold: {{ divf $probeSeconds $startupPeriod | ceil | int }}
           readinessProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 3
