@@ -195,15 +195,17 @@ def test_a_grammar_in_the_batch_leaves_other_requests_their_settings(server):
 
 
 def test_a_reordered_batch_leaves_each_request_its_settings(server):
-    """The last prompt takes the first one's place, and ends up behind the one that now decodes."""
+    """The first prompt fills three steps, while the rest queue. Then the last takes the second's
+    row, and has to change places with the third once that decodes."""
     with ThreadPoolExecutor() as pool:
-        for attempt in range(3):
-            pool.submit(reply, server, max_tokens=3)
-            server.wait_running(1)
-            greedy = pool.submit(reply, server, prompt=[100 + attempt] * 200, max_tokens=12)
+        replies = []
+        for length, max_tokens, temperature in (384, 1, 0), (100, 1, 0), (100, 8, 0), (300, 8, 2):
+            fields = {"max_tokens": max_tokens, "temperature": temperature}
+            replies.append(
+                pool.submit(reply, server, prompt=[100 + len(replies)] * length, **fields)
+            )
             time.sleep(0.05)
-            reply(server, prompt=[200 + attempt] * 400, temperature=2, max_tokens=12)
-            assert is_greedy(greedy.result())
+    assert is_greedy(replies[2].result())
 
 
 def test_the_cache_has_the_size_that_was_asked_for(server):
