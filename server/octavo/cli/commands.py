@@ -100,16 +100,21 @@ def serve(settings: Settings) -> None:
 
 @_command
 def check(settings: Settings) -> None:
-    """Say which back end, formats, threads and memory would be used, and why."""
+    """Say which back end, formats, threads, memory and tool-call format would be used, and why."""
     from octavo.backends.choice import choose_backend
-    from octavo.text.template import read_template_file
+    from octavo.text.prompt import Prompter
+    from octavo.text.template import ChatTemplate, read_template_file
+    from octavo.text.vocabulary import Vocabulary
 
-    if path := settings.chat_template:
-        read_template_file(path)
-    for subject, reason in {
-        "Model": settings.model,
-        **choose_backend(settings).plan.reasons,
-    }.items():
+    override = settings.chat_template and read_template_file(settings.chat_template)
+    backend = choose_backend(settings)
+    model, facts = backend.model, {"Model": settings.model, **backend.plan.reasons}
+    templates = model.description.chat_templates
+    if source := override or templates.get("tool_use") or templates.get("default"):
+        template = ChatTemplate(source, model.description.special_tokens, "The chat template")
+        vocabulary = Vocabulary(model.tokenizer_file)
+        facts |= Prompter(template, vocabulary, model.description.eos_token_ids).summary
+    for subject, reason in facts.items():
         click.echo(f"{subject + ':':<17}{reason}")
 
 

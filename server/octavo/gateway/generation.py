@@ -5,12 +5,26 @@ import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
+import msgspec
+
 from octavo.diagnostics.errors import ApiError, BadRequest
 from octavo.gateway.metrics import Metrics
 from octavo.gateway.supervisor import Supervisor
-from octavo.protocol.messages import Delta, Logprobs, Sampling
+from octavo.protocol.messages import Constraint, Delta, Logprobs, Sampling
 from octavo.text.detokenizer import Detokenizer, TextOptions
+from octavo.text.reply import Parts, ReplyOptions
 from octavo.text.vocabulary import Vocabulary
+
+_MOST_OVERRUN_TOKENS = 8  # past a thinking budget, to finish a character or a marker
+
+
+@dataclass(frozen=True)
+class ThinkingBudget:
+    """When it is spent, the engine is asked again with the thought closed. So any engine has it."""
+
+    tokens: int
+    closer: list[int]
+    constraint: Constraint | None  # for what follows the closer
 
 
 @dataclass(frozen=True)
@@ -22,6 +36,8 @@ class Job:
     text: TextOptions
     cache_salt: str
     is_first_choice: bool  # of its prompt, which usage counts once
+    reply: ReplyOptions | None = None  # for chat, whose pieces have `parts` in place of `text`
+    budget: ThinkingBudget | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +56,8 @@ class Piece:
     tokens: list[ScoredToken] = field(default_factory=list)
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     finish_reason: str | None = None
+    stop_string: str | None = None
+    parts: Parts | None = None
 
 
 @dataclass
@@ -47,6 +65,7 @@ class Usage:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    reasoning_tokens: int = 0  # among those
 
 
 class Generation:
@@ -64,6 +83,7 @@ class Generation:
         self.first_token_at: float | None = None
         self.outcomes: set[str] = set()
         self._free_place = free_place
+        self._choices: list[_Choice] = []
         self._open: set[_Choice] = set()
         self._pieces: dict[int, Piece] = {}
         self._news = asyncio.Event()
@@ -71,7 +91,8 @@ class Generation:
 
     def start(self, jobs: list[Job], vocabulary: Vocabulary) -> None:
         for index, job in enumerate(jobs):
-            self._open.add(_Choice(self, index, job, vocabulary))
+            self._choices.append(choice := _Choice(self, index, job, vocabulary))
+            self._open.add(choice)
             self.usage.prompt_tokens += len(job.prompt) * job.is_first_choice
 
     async def pieces(self) -> AsyncIterator[list[Piece]]:
@@ -79,8 +100,7 @@ class Generation:
         while self._open or self._pieces:
             await self._news.wait()
             self._news.clear()
-            pieces, self._pieces = list(self._pieces.values()), {}
-            yield pieces
+            yield self._take()
         if self._failure:
             raise self._failure
 
@@ -100,7 +120,14 @@ class Generation:
             self._news.clear()
         if self._failure:
             raise self._failure
-        return sorted(self._pieces.values(), key=lambda piece: piece.index)
+        return sorted(self._take(), key=lambda piece: piece.index)
+
+    def _take(self) -> list[Piece]:
+        pieces, self._pieces = list(self._pieces.values()), {}
+        for piece in pieces:
+            if parser := self._choices[piece.index].detokenizer.parser:
+                piece.parts = parser.take()
+        return pieces
 
     def close(self, outcome: str = "abort") -> None:
         for choice in list(self._open):
@@ -126,9 +153,10 @@ class _Choice:
         self, generation: Generation, index: int, job: Job, vocabulary: Vocabulary
     ) -> None:
         self._generation, self._index, self._job = generation, index, job
-        self._detokenizer = Detokenizer(vocabulary, job.text)
+        self.detokenizer = Detokenizer(vocabulary, job.text, job.reply)
         self._prompt_logprobs: list[Logprobs] = []
-        self._tokens = 0
+        self._tokens = self._thought_tokens = 0
+        self._reply: list[int] = []  # kept only for a budget
         self._first_at = self._last_at = 0.0
         self._id = generation.supervisor.submit(job.prompt, job.sampling, job.cache_salt, self)
 
@@ -141,10 +169,10 @@ class _Choice:
         self._prompt_logprobs += delta.prompt_logprobs
         if not (delta.token_ids or delta.finish_reason):
             return None
-        piece, detokenizer = self._generation.piece(self._index), self._detokenizer
+        piece, detokenizer = self._generation.piece(self._index), self.detokenizer
         if self._prompt_logprobs:
             piece.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, []
-        taken = 0
+        taken, parser, is_spent = 0, detokenizer.parser, False
         for token in delta.token_ids:
             if delta.logprobs:
                 piece.tokens.append(ScoredToken(token, delta.logprobs[taken], detokenizer.length))
@@ -154,14 +182,56 @@ class _Choice:
             )
             if self._job.text.include_stop or not is_stop_token:
                 piece.text += detokenizer.add(token)
+            if parser and parser.is_thinking and not is_stop_token:
+                self._thought_tokens += 1
+                self._generation.usage.reasoning_tokens += 1
+                if is_spent := self._is_budget_spent(self._tokens + taken):
+                    break
             if detokenizer.stopped:
                 break
         self._count(taken, delta.cached_tokens)
-        if reason := "stop" if detokenizer.stopped else delta.finish_reason:
-            piece.text += detokenizer.finish()
-            piece.finish_reason = reason
+        if self._job.budget:
+            self._reply += delta.token_ids[:taken]
+            if is_spent:
+                return self._close_thought(self._job.budget)
+        if detokenizer.stopped or delta.finish_reason:
+            piece.text += detokenizer.finish(is_cut=delta.finish_reason == "length")
+            reason = (
+                "length" if delta.finish_reason == "length" and not detokenizer.stopped else "stop"
+            )
+            piece.finish_reason = (
+                "tool_calls" if reason == "stop" and parser and parser.calls else reason
+            )
+            piece.stop_string = detokenizer.scanner.found
             self.end(reason)
         return None
+
+    def _is_budget_spent(self, tokens: int) -> bool:
+        budget = self._job.budget
+        if not budget or tokens + len(budget.closer) >= self._job.sampling.max_tokens:
+            return False
+        overrun = _MOST_OVERRUN_TOKENS if self.detokenizer.is_unsettled else 0
+        return self._thought_tokens >= budget.tokens + overrun
+
+    def _close_thought(self, budget: ThinkingBudget) -> None:
+        job, supervisor = self._job, self._generation.supervisor
+        for token in budget.closer:
+            self.detokenizer.add(token)
+        self._reply += budget.closer
+        self._tokens += len(budget.closer)
+        self._generation.usage.completion_tokens += len(budget.closer)
+        rest = msgspec.structs.replace(
+            job.sampling,
+            max_tokens=job.sampling.max_tokens - self._tokens,
+            min_tokens=max(0, job.sampling.min_tokens - self._tokens),
+            with_prompt_logprobs=False,
+            constraint=budget.constraint,
+        )
+        supervisor.abort(self._id)
+        try:
+            self._id = supervisor.submit(job.prompt + self._reply, rest, job.cache_salt, self)
+        except ApiError as error:
+            self.on_failure(error)
 
     def on_failure(self, error: ApiError) -> None:
         self._generation.fail(error)

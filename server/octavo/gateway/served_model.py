@@ -1,11 +1,12 @@
 """The gateway's view of the loaded model: its vocabulary, template and limits."""
 
+import functools
 from pathlib import Path
 
 from octavo.diagnostics.errors import BadRequest
 from octavo.models.description import TOKENIZER_FILE, read_description
 from octavo.protocol.messages import Ready
-from octavo.text.controls import ControlTokens
+from octavo.text.prompt import Prompter
 from octavo.text.template import ChatTemplate
 from octavo.text.vocabulary import MOST_CHARACTERS_PER_TOKEN, Vocabulary
 
@@ -24,10 +25,9 @@ class ServedModel:
             for name, source in sources.items()
             if name in ("default", "tool_use")
         }
-        literals = {text for template in self.templates.values() for text in template.literals}
-        self.controls = ControlTokens(self.vocabulary, literals)
+        self.prompter = functools.cache(self._prompter)  # on first use, so that starts stay quick
 
-    def template(self, with_tools: bool) -> ChatTemplate:
+    def _prompter(self, with_tools: bool) -> Prompter:
         name = "tool_use" if with_tools and "tool_use" in self.templates else "default"
         if name not in self.templates:
             raise BadRequest(
@@ -35,7 +35,7 @@ class ServedModel:
                 "--chat-template FILE.",
                 param="messages",
             )
-        return self.templates[name]
+        return Prompter(self.templates[name], self.vocabulary, self.description.eos_token_ids)
 
     def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
         """Raw text, in which control tokens may be spelled."""
@@ -55,18 +55,13 @@ class ServedModel:
     def reply_limit(
         self, prompt_tokens: int, asked: int | None, usual: int | None, param: str
     ) -> int:
-        """The most tokens to generate. What was `asked` for must fit; `usual` is cut to fit."""
+        """The most tokens to generate. What was `asked` for, or else `usual`, is cut to fit."""
         room = self.max_len - prompt_tokens
         if not prompt_tokens:
             raise BadRequest("The prompt is empty.", param=param)
         if room < (asked != 0):
             raise self._too_long(f"the prompt has {prompt_tokens} tokens", param)
-        if asked is None:
-            return min(room, usual or room)
-        if asked > room:
-            reason = f"the prompt has {prompt_tokens} tokens and {asked} more were requested"
-            raise self._too_long(reason, "max_tokens")
-        return asked
+        return min(room, (usual or room) if asked is None else asked)
 
     def _too_long(self, reason: str, param: str) -> BadRequest:
         # LiteLLM looks in the message for this wording, and LangChain for the code.

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import llguidance
+from llguidance.gbnf_to_lark import any_to_lark
 
 from octavo.protocol.messages import Constraint
 from octavo.protocol.schemas import Schema
@@ -36,6 +37,8 @@ def choice_regex(choices: Iterable[str]) -> str:
 
 def grammar_source(constraint: Constraint) -> str:
     """Raises ValueError for a source that cannot be parsed. Neither time nor memory is bounded."""
+    if constraint.kind == "json_schema" and constraint.frame:
+        return f"{constraint.frame}\nanswer: {json_rule(json.loads(constraint.source))}"
     if constraint.kind == "json_schema":
         return llguidance.LLMatcher.grammar_from_json_schema(
             constraint.source, overrides=JSON_LAYOUT
@@ -44,4 +47,8 @@ def grammar_source(constraint: Constraint) -> str:
     source = bounds.sub(
         lambda found: found["open"] + "}" if found["open"] else found[0], constraint.source
     )
-    return llguidance.grammar_from(constraint.kind, source)
+    if not constraint.frame:
+        return llguidance.grammar_from(constraint.kind, source)
+    if constraint.kind == "regex":
+        return f"{constraint.frame}\nanswer: /{llguidance.regex_to_lark(source, '')}/"
+    return f"{constraint.frame}\nanswer: %lark {{\n{any_to_lark(source)}\n}}"

@@ -13,6 +13,7 @@ class Constraint(Struct, frozen=True):
     kind: Literal["json_schema", "regex", "grammar"]
     source: str
     param: str = ""  # the request's field that it came from
+    frame: str = ""  # a Lark grammar for the whole reply, in which this one is the rule `answer`
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):

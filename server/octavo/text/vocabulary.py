@@ -37,6 +37,8 @@ class Vocabulary:
         self.unknown_ids = self.special_ids.intersection(self.encode("\U0010fffd", False))
         self.bytes_of = functools.cache(self._bytes_of)
         self.name_of = functools.cache(self._name_of)
+        word = self.encode("a a", add_special_tokens=False)
+        self.adds_space = b"".join(map(self.bytes_of, word)).startswith(b" ")  # as SentencePiece
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Only the batch calls release the GIL.

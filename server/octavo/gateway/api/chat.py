@@ -1,7 +1,7 @@
 """/v1/chat/completions"""
 
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 from fastapi import Response
@@ -9,16 +9,17 @@ from pydantic import Field
 
 from octavo.diagnostics.errors import BadRequest
 from octavo.gateway.api.chunks import ChoicesDialect
-from octavo.gateway.api.conversation import ConversationFields, ToolName
+from octavo.gateway.api.conversation import ConversationFields, Function, ToolName
 from octavo.gateway.api.routing import RequestModel, TheService, make_router
-from octavo.gateway.api.sampling import SamplingFields, TopLogprobs
+from octavo.gateway.api.sampling import Count, SamplingFields, TopLogprobs
 from octavo.gateway.exchange import Exchange, Json
-from octavo.gateway.generation import Piece, ScoredToken, Usage
+from octavo.gateway.generation import Piece, ScoredToken, ThinkingBudget, Usage
 from octavo.gateway.served_model import ServedModel
 from octavo.protocol.messages import Constraint
-from octavo.protocol.schemas import enforceable
-from octavo.text import reply, tools
-from octavo.text.reply import CallPart, Parts, ReplyParser
+from octavo.protocol.schemas import Schema, enforceable
+from octavo.text.formats import Phase
+from octavo.text.grammar import marker_tokens, reply_grammar
+from octavo.text.reply import CallPart, Parts, ReplyOptions
 
 router = make_router()
 
@@ -37,6 +38,8 @@ class ChatRequest(SamplingFields, ConversationFields):
     top_logprobs: TopLogprobs = 0
     tool_choice: Literal["auto", "required", "none"] | NamedToolChoice = "auto"
     parallel_tool_calls: bool = True
+    thinking_token_budget: Count | None = None
+    """A thought is closed after this many tokens."""
     store: Literal[False] = False
     modalities: list[Literal["text"]] = Field([], fail_fast=True)
     prediction: dict[str, Any] | None = None
@@ -56,35 +59,39 @@ class Chat:
         if body.top_logprobs and not body.logprobs:
             raise BadRequest("top_logprobs needs logprobs to be true.", param="top_logprobs")
         self._body, self._model = body, model
-        self._markers: list[str] = []
         offered = [] if body.tool_choice == "none" else body.tools
-        rendered = body.prompt(model, offered)
-        text, prompt = rendered.text, rendered.ids
-        model.check_ids(prompt, "messages")  # a tokenizer may know more tokens than its model
-        limit = model.reply_limit(len(prompt), body.token_limit, None, "messages")
+        prompt, vocabulary = body.prompt(model, offered), model.vocabulary
+        model.check_ids(prompt.ids, "messages")  # a tokenizer may know more tokens than its model
+        limit = model.reply_limit(len(prompt.ids), body.token_limit, None, "messages")
 
-        constraint, make_parser = self._plan_output(limit)
-        self._parsers = [make_parser() for _ in range(body.n)]
-        added = model.vocabulary.added_ids
-        thinks = reply.END_THINK in added or reply.END_THINK in model.template(bool(offered)).source
-        if thinks and not constraint:
-            self._markers += [reply.THINK, reply.END_THINK]
-            opened = text.rstrip().endswith(reply.THINK)
-            self._parsers = [reply.ReasoningParser(parser, opened) for parser in self._parsers]
-        self.jobs = body.jobs(
+        self._answer, tools = body.constraint(limit), self._callable_tools()
+        self._enforced = self._enforced_tools(tools, limit)
+        form = model.prompter(bool(offered)).format
+        self._format = form = form if tools else replace(form, calls=None)
+        reply = ReplyOptions(
+            form,
+            prompt.phase,
+            {tool.name: tool.arguments_schema for tool in tools},
+            body.parallel_tool_calls,
+            is_prefilled=body.continue_final_message,
+            is_exact=bool(self._answer),
+            drops_space=vocabulary.adds_space and not self._answer,
+        )
+        jobs = body.jobs(
             model,
-            prompt,
+            prompt.ids,
             limit,
             logprobs=body.top_logprobs if body.logprobs else None,
-            constraint=constraint,
-            shown_ids=frozenset(added[marker] for marker in self._markers if marker in added),
+            constraint=self._constraint(prompt.phase),
+            shown_ids=frozenset(marker_tokens(form, vocabulary).values()),
         )
+        budget = self._budget()
+        self.jobs = [replace(job, reply=reply, budget=budget) for job in jobs]
 
     def parse(self, piece: Piece) -> tuple[Parts, str | None]:
         """The piece's parts, and the reason if it is the last."""
-        parser, reason = self._parsers[piece.index], piece.finish_reason
-        parts = parser.feed(piece.text, final=bool(reason))
-        return parts, "tool_calls" if reason == "stop" and parser.calls else reason
+        assert piece.parts
+        return piece.parts, piece.finish_reason
 
     def logprobs(self, tokens: list[ScoredToken]) -> list[Json]:
         vocabulary = self._model.vocabulary
@@ -99,51 +106,54 @@ class Chat:
             for token in tokens
         ]
 
-    def _plan_output(self, limit: int) -> tuple[Constraint | None, Callable[[], ReplyParser]]:
-        body, choice, answer = self._body, self._body.tool_choice, self._body.constraint(limit)
-        schemas = {tool.function.name: tool.function.arguments_schema for tool in body.tools}
-        if len(schemas) < len(body.tools):
+    def _callable_tools(self) -> list[Function]:
+        choice, tools = self._body.tool_choice, [tool.function for tool in self._body.tools]
+        if len({tool.name for tool in tools}) < len(tools):
             raise BadRequest("Two tools have the same name.", param="tools")
-        if choice == "none" or (choice == "auto" and not schemas):
-            return body.checked(answer), reply.PlainParser
-        strict = {tool.function.name for tool in body.tools if tool.function.strict}
+        if isinstance(choice, NamedToolChoice):
+            tools = [tool for tool in tools if tool.name == choice.function.name]
+        if self._must_call and not tools:
+            raise BadRequest("tool_choice needs a tool that is in `tools`.", param="tool_choice")
+        return [] if choice == "none" else tools
 
-        def enforced() -> dict[str, tools.Schema]:
-            return {
-                name: enforceable(schema, strict=name in strict, max_tokens=limit, param="tools")
-                for name, schema in schemas.items()
-            }
+    @property
+    def _must_call(self) -> bool:
+        return self._body.tool_choice not in ("auto", "none")
 
-        if choice != "auto":
-            if isinstance(choice, NamedToolChoice):
-                schemas = {name: s for name, s in schemas.items() if name == choice.function.name}
-            if not schemas:
-                raise BadRequest(
-                    "tool_choice needs a tool that is in `tools`.", param="tool_choice"
-                )
-            forced = tools.forced_calls(
-                enforced(), body.parallel_tool_calls and choice == "required"
+    def _enforced_tools(self, tools: list[Function], limit: int) -> dict[str, Schema]:
+        """None, unless something calls for a grammar."""
+        if not (self._must_call or self._answer or any(tool.strict for tool in tools)):
+            return {}
+        return {
+            tool.name: enforceable(
+                tool.arguments_schema, strict=bool(tool.strict), max_tokens=limit, param="tools"
             )
-            return body.checked(forced, "tools"), reply.ForcedCallParser
+            for tool in tools
+        }
 
-        form = tools.detect_format(self._model.template(with_tools=True))
-        if not form:
-            raise BadRequest(
-                "This model's own format for tool calls is not supported. "
-                "Set tool_choice to `required` or to a function.",
-                param="tool_choice",
-            )
-        if answer and answer.kind != "json_schema":
-            raise BadRequest("Only a JSON format can go with tools.", param="structured_outputs")
-        self._markers += [form.opener, form.closer, *form.inner_markers]
-        constraint = None
-        if answer or strict:
-            schema = json.loads(answer.source) if answer else None
-            either = tools.calls_or_answer(
-                enforced(), form, schema, self._model.vocabulary.added_ids
-            )
-            constraint = body.checked(either, "tools", is_free_text=not answer)
-        return constraint, lambda: reply.NativeCallParser(form, schemas, body.parallel_tool_calls)
+    def _constraint(self, phase: Phase) -> Constraint | None:
+        body, answer = self._body, None if self._must_call else self._answer
+        if not (answer or self._enforced):
+            return None
+        grammar = reply_grammar(
+            self._format,
+            self._model.vocabulary,
+            phase,
+            answer=answer,
+            tools=self._enforced,
+            must_call=self._must_call,
+            parallel=body.parallel_tool_calls and isinstance(body.tool_choice, str),
+        )
+        is_free_text = not (answer or self._must_call)
+        return body.checked(grammar, "tools" if self._enforced else "", is_free_text)
+
+    def _budget(self) -> ThinkingBudget | None:
+        body, thought = self._body, self._format.thought
+        tokens = 0 if body.reasoning_effort == "none" else body.thinking_token_budget
+        if tokens is None or not thought:
+            return None
+        closer = self._model.vocabulary.encode(thought.closer, add_special_tokens=False)
+        return ThinkingBudget(tokens, closer, self._constraint("after_thought"))
 
 
 def _call(part: CallPart, is_whole: bool) -> Json:

@@ -10,9 +10,11 @@ from octavo.diagnostics.errors import BadRequest
 from octavo.gateway import limits
 from octavo.gateway.api.routing import LooseModel, RequestModel
 from octavo.gateway.served_model import ServedModel
+from octavo.protocol.schemas import Schema
 from octavo.text.controls import unescape
-from octavo.text.template import Message
-from octavo.text.tools import Schema, describe_tools
+from octavo.text.formats import Call, Phase
+from octavo.text.history import Turn
+from octavo.text.prompt import Ending
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
@@ -37,31 +39,29 @@ class ChatMessage(LooseModel):
     content: str | Annotated[list[TextPart], Field(fail_fast=True)] = ""
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
 
-    def for_template(self, knows_developer: bool) -> Message:
-        message = self.model_dump(exclude={"content", "tool_calls"}, exclude_none=True)
-        if self.role == "developer" and not knows_developer:
-            message["role"] = "system"
+    def as_turn(self) -> Turn:
         content = self.content
-        message["content"] = (
-            content if isinstance(content, str) else "\n".join(p.text for p in content)
-        )
-        if self.tool_calls:
-            message["tool_calls"] = [
-                {"id": call.id, "type": "function", "function": _parsed(call.function)}
-                for call in self.tool_calls
-            ]
-        return message
+        text = content if isinstance(content, str) else "\n".join(part.text for part in content)
+        if self.role != "assistant":
+            return Turn(self.role, text, call_id=self.tool_call_id or "", name=self.name or "")
+        calls = [
+            Call(call.function.name, _parsed(call.function.arguments), call.id)
+            for call in self.tool_calls
+        ]
+        reasoning = self.reasoning_content or self.reasoning or ""
+        return Turn(self.role, text, reasoning, calls, name=self.name or "")
 
 
-def _parsed(function: CalledFunction) -> dict[str, Any]:
-    """Templates expect arguments as an object."""
+def _parsed(arguments: str) -> dict[str, Any]:
+    """Templates need an object, also for a call that was cut off."""
     try:
-        return {"name": function.name, "arguments": msgspec.json.decode(function.arguments or "{}")}
+        return msgspec.json.decode(arguments.strip() or "{}", type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError):
-        raise BadRequest("A tool call's arguments are not valid JSON.", param="messages") from None
+        return {"invalid_json": arguments}
 
 
 class Function(RequestModel):
@@ -84,8 +84,8 @@ class Tool(RequestModel):
 
 @dataclass(frozen=True)
 class Prompt:
-    text: str  # with users' text escaped
     ids: list[int]
+    phase: Phase
 
 
 class ConversationFields(RequestModel):
@@ -98,45 +98,25 @@ class ConversationFields(RequestModel):
     """Templates write their own."""
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
-    """Only for templates that take it."""
+    """`none` turns thinking off, and any other level turns it on."""
 
     def prompt(self, model: ServedModel, tools: list[Tool]) -> Prompt:
-        text = self._render(model, tools)
-        model.check_characters(len(unescape(text)), "messages")
-        return Prompt(text, model.controls.encode(text, self.add_special_tokens))
-
-    def _render(self, model: ServedModel, tools: list[Tool]) -> str:
-        template = model.template(bool(tools))
-        messages = [
-            message.for_template("developer" in template.source) for message in self.messages
-        ]
-        listed = [tool.model_dump(exclude_none=True) for tool in tools]
-        model.check_characters(len(msgspec.json.encode([messages, listed])) // 6, "messages")
-        escape = model.controls.escape
-        messages = [
-            {key: value if key == "role" else escape(value) for key, value in message.items()}
-            for message in messages
-        ]
-        listed = escape(listed)
-        if "tools" not in template.variables and (listed or any(map(_involves_tools, messages))):
-            messages = describe_tools(messages, listed)
-        variables = (
-            {"documents": None} | escape(self.chat_template_kwargs) | {"tools": listed or None}
+        ending: Ending = "closed" if self.add_generation_prompt is False else "open"
+        if self.continue_final_message:
+            ending = "unfinished"
+            if self.add_generation_prompt:
+                message = "continue_final_message cannot go with add_generation_prompt."
+                raise BadRequest(message, param="add_generation_prompt")
+        prompter = model.prompter(bool(tools))
+        turns = [message.as_turn() for message in self.messages]
+        listed = [tool.function.model_dump(exclude_none=True) for tool in tools]
+        # Escaping can make text many times longer. JSON takes up to six bytes for a character.
+        given = msgspec.json.encode([turns, listed, self.chat_template_kwargs])
+        model.check_characters(len(given) // 6, "messages")
+        rendered = prompter.render(
+            turns, listed, self.chat_template_kwargs, self.reasoning_effort, ending
         )
-        if self.reasoning_effort:
-            if "reasoning_effort" not in template.variables:
-                raise BadRequest(
-                    "This model has no reasoning effort to set.", param="reasoning_effort"
-                )
-            variables["reasoning_effort"] = escape(self.reasoning_effort)
-        if not self.continue_final_message:
-            variables["add_generation_prompt"] = self.add_generation_prompt is not False
-            return template.render(messages, variables)
-        if self.add_generation_prompt:
-            message = "continue_final_message cannot go with add_generation_prompt."
-            raise BadRequest(message, param="add_generation_prompt")
-        return template.render_unfinished(messages, variables | {"add_generation_prompt": False})
-
-
-def _involves_tools(message: Message) -> bool:
-    return message["role"] == "tool" or "tool_calls" in message
+        model.check_characters(len(unescape(rendered.text)), "messages")
+        return Prompt(
+            prompter.controls.encode(rendered.text, self.add_special_tokens), rendered.phase
+        )

@@ -163,11 +163,11 @@ class SamplingFields(CommonFields):
                 raise BadRequest(
                     f"{name} cannot go with {param}, which decides the end.", param=name
                 )
-        if len(constraint.source) > limits.GRAMMAR_CHARACTERS:
+        if len(constraint.source) + len(constraint.frame) > limits.GRAMMAR_CHARACTERS:
             raise BadRequest(
                 f"{param} is over {limits.GRAMMAR_CHARACTERS} characters.", param=param
             )
-        return Constraint(constraint.kind, constraint.source, param)
+        return Constraint(constraint.kind, constraint.source, param, constraint.frame)
 
     def jobs(
         self,
