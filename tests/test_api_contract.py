@@ -308,9 +308,9 @@ def test_a_long_conversation_is_refused_with_its_length(live, stream):
     )
 
 
-def test_a_reply_that_cannot_fit_is_refused(live):
-    error = live.complete(prompt=[5] * 8190, max_tokens=100).json()["error"]
-    assert "8190 tokens and 100 more" in error["message"]
+def test_a_prompt_that_cannot_fit_is_refused(live):
+    error = live.complete(prompt=[5] * 8192, max_tokens=100).json()["error"]
+    assert "the prompt has 8192 tokens" in error["message"]
     assert "context_length_exceeded" in error["message"]  # where LangChain looks
 
 

@@ -50,7 +50,6 @@ def server(tiny, cache_dir, tmp_path_factory):
         (C, {"temperature": -1}, "temperature"),
         (C, {"temperature": "hot"}, "temperature"),
         (C, {"max_tokens": 0}, "max_tokens"),
-        (C, {"max_tokens": 600}, "max_tokens"),
         (C, {"min_tokens": 17}, "min_tokens"),
         (C, {"n": limits.CHOICES + 1}, "n"),
         (C, {"seed": 2**64}, "seed"),
@@ -77,7 +76,6 @@ def server(tiny, cache_dir, tmp_path_factory):
             "messages.0.content.0.type",
         ),
         (H, {"top_logprobs": 2}, "top_logprobs"),
-        (H, {"reasoning_effort": "high"}, "reasoning_effort"),
         (H, {"tool_choice": "required"}, "tool_choice"),
         (
             H,

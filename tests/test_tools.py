@@ -345,6 +345,10 @@ def test_a_thinking_agent_on_a_real_server(serve, tmp_path, backend):
     (choice,) = ask(messages=[{"role": "user", "content": "Hi"}, message, result]).json()["choices"]
     assert (choice["message"]["content"], choice["finish_reason"]) == ("Sun all day.", "stop")
 
+    assert server.chat(max_tokens=32000).status_code == 200  # a ceiling, beyond the context
+    usage = server.complete(prompt=[5] * 8190, max_tokens=100).json()["usage"]
+    assert usage["total_tokens"] == 8192
+
     # The closer's last token is a line break, after which this model starts again.
     reply = server.chat(thinking_token_budget=3, max_tokens=10).json()
     message = reply["choices"][0]["message"]
