@@ -37,6 +37,7 @@ FORMATS = {
     "gemma": ("Hermes", None),
     "phi4_mini": ("Hermes", None),
     "olmo3_instruct": (OWN, None),
+    "deepseekv4_1_flash": (OWN, "<think>"),
     "muse_glimmer": (OWN, OWN),
 }
 PROPERTIES = {

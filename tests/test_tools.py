@@ -318,6 +318,43 @@ def test_a_thought_sent_back_in_the_content_is_a_thought(served):
     assert prompt_of(served("qwen3"), messages=messages).count("Hm") == 2
 
 
+@pytest.mark.parametrize(
+    ("content", "ending", "phase"),
+    [
+        ("It is", "<think>\n\n</think>\n\nIt is", "answer"),
+        ("<think>\nIt is", "<think>\nIt is", "thought"),
+        ("<think>\n\n</think>\n\n", "<think>\n\n</think>\n\n", "after_thought"),
+        ("<think>Hm</think>It is", "<think>\nHm\n</think>\n\nIt is", "answer"),
+    ],
+)
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think"])
+def test_a_prefill_may_spell_its_thought(served, name, content, ending, phase):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": content}]
+    job = make_chat(served(name), messages=messages, continue_final_message=True).jobs[0]
+    assert served(name).vocabulary.decode(job.prompt).endswith(f"assistant\n{ending}")
+    assert job.reply.phase == phase
+
+
+@pytest.mark.parametrize("depth", [150, 900])
+@pytest.mark.parametrize("name", ["gemma4", "lfm2"])
+def test_deep_arguments_can_be_sent_back(served, name, depth):
+    function = {"name": "weather", "arguments": f'{{"a": {"[" * depth}777{"]" * depth}}}'}
+    messages = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "tool_calls": [{"function": function}]},
+        {"role": "tool", "content": "Rain"},
+    ]
+    assert "[777]" in prompt_of(served(name), messages=messages, tools=tools())
+
+
+def test_a_schema_that_the_template_cannot_write_is_still_offered(served):
+    schema = {
+        "type": "object",
+        "properties": {"when": {"type": "array", "items": 5, "description": 7}},
+    }
+    assert json.dumps(schema) in prompt_of(served("gptoss"), tools=tools(schema))
+
+
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("vllm", marks=pytest.mark.vllm)])
 def test_a_thinking_agent_on_a_real_server(serve, tmp_path, backend):
     thought = "First one thing.\n\nThen I consider quite another."

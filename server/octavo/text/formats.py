@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-MARKER = re.compile(r"<[^<>\s$]+>|\[/?[A-Z_]+\]")
+MARKER = re.compile(r"<[^<>\s$]+(?: \w+)?>|\[/?[A-Z_]+\]")
 GEMMA_QUOTE = '<|"|>'
 
 # Where a prompt leaves the model.
@@ -28,6 +28,10 @@ class ThoughtFormat:
     other_openers: tuple[str, ...] = ()
     other_answer_openers: tuple[str, ...] = ()
     hint: str = ""  # in the source of a template that asks for it, if not the closer
+
+    @property
+    def sign(self) -> str:
+        return self.hint or self.closer.strip()
 
     @property
     def is_message(self) -> bool:

@@ -172,7 +172,7 @@ class _Arguments:
 
     def _string(self, schema: Any, end: str) -> str:
         """A bare string and its end. Empty if the schema is not simply a string's."""
-        schema = {} if schema is True else schema
+        schema = _as_dict(schema)
         if schema.get("type", "string") != "string":
             return ""
         if _has_only(schema, "minLength", "maxLength"):
@@ -195,7 +195,7 @@ class _Arguments:
         raise _NeedsJson
 
     def _json(self, schema: Any) -> str:
-        schema = {} if schema is True else schema
+        schema = _as_dict(schema)
         if '"$ref"' in json.dumps(schema):
             schema = schema | {"$defs": self._schema.get("$defs", {})}
         self._spend(len(rule := json_rule(schema)))
@@ -205,6 +205,12 @@ class _Arguments:
         self._copied += characters
         if self._copied > _MOST_COPIED_CHARACTERS:
             raise _NeedsJson
+
+
+def _as_dict(schema: Schema | bool) -> Schema:
+    if schema is False:
+        raise _NeedsJson
+    return {} if schema is True else schema
 
 
 def _has_only(schema: Any, *keywords: str) -> bool:
@@ -267,8 +273,7 @@ def reply_grammar(
     if thought and phase in ("start", "thought"):
         thinking = rules.text([thought.closer], thought.closer.strip()) + r" /\n{1,2}/?"
         if phase == "start":
-            space = r"/\n/? " * (not thought.always_wraps)  # GLM begins with a line break
-            thinking = f"({space}{rules.literal(thought.opener.rstrip())} {thinking})?"
+            thinking = f"({rules.literal(thought.opener.rstrip())} {thinking})?"
         start = f"{thinking} {start}"
     source = "\n".join([f"start: {start}", *rules.lines])
     return (

@@ -82,14 +82,20 @@ class Prompter:
         effort: str | None,
         ending: Ending,
     ) -> Prompt:
-        escape, thought = self.controls.escape, self.format.thought
+        escape, given = self.controls.escape, turns[-1]
         turns = [self._escaped(self._with_thought_apart(turn)) for turn in turns]
         variables = {"documents": None} | self._effort_variables(effort) | escape(variables)
-        last, tools = turns[-1], [{k: escape(v) for k, v in tool.items()} for tool in tools]
-        if ending == "unfinished" and not (thought and last.role == "assistant" and turns[:-1]):
-            return Prompt(self._render(turns, tools, variables, ending), "answer")
+        tools = [{key: escape(value) for key, value in tool.items()} for tool in tools]
         if ending == "unfinished":
-            return self._prefill(self._render(turns[:-1], tools, variables, "open"), last)
+            last, has_thought = turns[-1], turns[-1].reasoning or self._begins_with_thought(given)
+            if last.role != "assistant" or not turns[:-1] or (last.content and not has_thought):
+                text = self._render(turns, tools, variables, ending)
+                before = text[: text.rfind(last.content.strip())]
+                if self._phase(before) != "thought" or not turns[:-1]:
+                    return Prompt(text, "answer")
+            # Templates drop, close or reopen the last message's thought, so it is written here.
+            text = self._render(turns[:-1], tools, variables, "open")
+            return self._prefill(text, last, given.content if has_thought else None)
         text = self._render(turns, tools, variables, ending)
         skips_thought = effort == "none" and ending == "open"
         if skips_thought and (closing := self._closing(text, must_skip=not self._can_switch_off)):
@@ -116,23 +122,21 @@ class Prompter:
         except BadRequest:  # for what no sample showed, such as a schema that it cannot write
             return attempt(replace(self._fitter, abilities=Abilities()))
 
-    def _prefill(self, text: str, last: Turn) -> Prompt:
-        """Templates drop, close or reopen the last message's thought, so it is written here."""
+    def _prefill(self, text: str, last: Turn, given: str | None) -> Prompt:
+        """If the message has a thought, `given` is its content before that was taken out."""
         thought = self.format.thought
-        assert thought
-        if last.reasoning:
+        if not thought or (given is None and not last.content):
+            return Prompt(text + last.content, "answer" if last.content else self._phase(text))
+        if given is not None:
             if self._phase(text) == "after_thought":
                 text = text.rstrip().removesuffix(thought.closer.strip()).rstrip() + "\n"
             text += (thought.opener if self._phase(text) != "thought" else "") + last.reasoning
-            if not last.content:
+            if not (last.content or thought.closer.strip() in given):
                 return Prompt(text, "thought")
-            text += thought.closer
-        elif not last.content:
-            return Prompt(text, self._phase(text))
-        else:
-            text += self._closing(text, must_skip=False)
-        wraps = thought.always_wraps or last.reasoning
-        return Prompt(text + (thought.answer_opener if wraps else "") + last.content, "answer")
+        text += thought.closer
+        if not last.content:
+            return Prompt(text, "after_thought")
+        return Prompt(text + thought.answer_opener + last.content, "answer")
 
     def _phase(self, text: str) -> Phase:
         thought, end = self.format.thought, text[-200:].rstrip()
@@ -152,9 +156,7 @@ class Prompter:
     def _can_switch_off(self) -> bool:
         """Also true of a model whose thought markers are only in its vocabulary."""
         thought = self.format.thought
-        is_unused = (
-            thought and (thought.hint or thought.closer.strip()) not in self._template.source
-        )
+        is_unused = thought and thought.sign not in self._template.source
         return bool(self._switches or set(_NO_EFFORT) & set(self._efforts) or is_unused)
 
     def _effort_variables(self, effort: str | None) -> dict[str, Any]:
@@ -171,15 +173,24 @@ class Prompter:
             )
         return variables
 
+    def _begins_with_thought(self, turn: Turn) -> bool:
+        """Some clients send one back within the content."""
+        thought = self.format.thought
+        if not thought or turn.role != "assistant" or turn.reasoning:
+            return False
+        return turn.content.lstrip().startswith(thought.opener.strip())
+
     def _with_thought_apart(self, turn: Turn) -> Turn:
-        """Some clients send a thought back within the content."""
-        thought, content = self.format.thought, turn.content.lstrip()
-        if not (thought and turn.role == "assistant" and not turn.reasoning):
+        if not (self._begins_with_thought(turn) and (thought := self.format.thought)):
             return turn
-        if not content.startswith(opener := thought.opener.strip()):
-            return turn
-        reasoning, _, content = content.removeprefix(opener).partition(thought.closer.strip())
-        return replace(turn, reasoning=reasoning.strip("\n") or "\n", content=content.lstrip("\n"))
+        text = turn.content.lstrip().removeprefix(thought.opener.strip())
+        reasoning, _, content = text.partition(thought.closer.strip())
+        content = content.lstrip("\n").removeprefix(thought.answer_opener)
+        return replace(
+            turn,
+            reasoning=reasoning.strip("\n"),
+            content=content.removesuffix(thought.answer_closer),
+        )
 
     def _escaped(self, turn: Turn) -> Turn:
         escape = self.controls.escape

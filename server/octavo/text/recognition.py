@@ -72,25 +72,25 @@ class Recognizer:
         answer = self._turn(sampler.thinking(sampler.answer()))
         call = self._turn(sampler.thinking(sampler.calls([samples.call(0, _SIMPLE)])))
         before, shown, after = (answer if THOUGHT in answer else call).partition(THOUGHT)
-        for form in THOUGHT_FORMATS:
-            hint = form.hint or form.closer.strip()
-            if hint in self._source or hint in self._tokens:
+        for place in self._source, self._tokens:
+            for form in THOUGHT_FORMATS:
                 is_around = before.rstrip().endswith(form.opener.strip())
-                if not shown or (is_around and after.lstrip().startswith(form.closer.strip())):
+                is_around &= after.lstrip().startswith(form.closer.strip())
+                if form.sign in place and (is_around or not shown):
                     return form
         return self._infer_thought(before, answer, call) if shown else None
 
     def _infer_thought(self, before: str, answer: str, call: str) -> ThoughtFormat | None:
-        opener = self._after_prompt(before)
-        if not opener.strip():  # the prompt opens it
-            last = re.search(rf"({MARKER.pattern}|[^<>\n]+:)\s*\Z", self._prompt)
-            opener = last[0] if last else ""
         to_answer = answer.partition(THOUGHT)[2].partition(ANSWER)[0]
         to_call = call.partition(THOUGHT)[2]
         if to_answer and to_call:
             closer = _shared_start(to_answer, to_call).rstrip(" ")
         else:
             closer = to_answer or "".join(MARKER.findall(to_call)[:1])
+        opener = self._after_prompt(before)
+        if not opener.strip():  # the prompt opens it, perhaps with words that history leaves out
+            words = self._prompt.removeprefix(before)
+            opener = "".join(MARKER.findall(before)[-1:]) if "<" in words or not words else words
         if not (opener.strip() and closer.strip()):
             return None
         form = ThoughtFormat(OWN, opener, closer)

@@ -130,7 +130,8 @@ class ReplyParser:
         self.is_thinking = self.is_done = False
         self._options, self._stops, self._cursor = options, stops, Cursor()
         self._thought, self._call, self._breaks = _patterns(options.format)
-        self._wraps = bool(options.format.thought and options.format.thought.always_wraps)
+        thought = options.format.thought
+        self._wraps = bool(thought and (thought.always_wraps or options.phase != "start"))
         self._reasoning: list[str] = []
         self._content: list[str] = []
         self._arguments: list[str] = []  # of the last call
@@ -186,7 +187,6 @@ class ReplyParser:
             yield from self._read_thought(options.is_prefilled)
             keeps_space = False
         elif options.phase == "answer":
-            self._wraps = True
             yield from self._read_answer()
         elif options.drops_space and (yield from cursor.next_character()) == " ":
             cursor.take(1)

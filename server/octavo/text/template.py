@@ -78,7 +78,7 @@ class ChatTemplate:
 
     def render_unfinished(self, messages: list[Message], variables: dict[str, Any]) -> str:
         """Up to the end of the last message's text, for the model to continue."""
-        marked = messages[-1] | {"content": messages[-1]["content"] + _END_MARK}
+        marked = messages[-1] | {"content": (messages[-1]["content"] or "") + _END_MARK}
         text, mark, _ = self.render([*messages[:-1], marked], variables).rpartition(_END_MARK)
         if not mark:
             raise BadRequest(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import msgspec
-from pydantic import Field
+from pydantic import Field, TypeAdapter, ValidationError
 
 from octavo.diagnostics.errors import BadRequest
 from octavo.gateway import limits
@@ -15,6 +15,8 @@ from octavo.text.controls import unescape
 from octavo.text.formats import Call, Phase
 from octavo.text.history import Turn
 from octavo.text.prompt import Ending
+
+_ARGUMENTS = TypeAdapter(dict[str, Any])
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
@@ -59,8 +61,8 @@ class ChatMessage(LooseModel):
 def _parsed(arguments: str) -> dict[str, Any]:
     """Templates need an object, also for a call that was cut off."""
     try:
-        return msgspec.json.decode(arguments.strip() or "{}", type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError):
+        return _ARGUMENTS.validate_json(arguments.strip() or "{}")  # which also limits its depth
+    except ValidationError:
         return {"invalid_json": arguments}
 
 
