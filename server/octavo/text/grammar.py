@@ -255,6 +255,8 @@ def reply_grammar(
         marks = [text + calls.head for text in inner]
         is_bare = "" in openers and calls.is_object
         shape = f"/{_ANYTHING}/" + rf" & ~/\s*(\[\s*)?\{{{_ANYTHING}/" * is_bare
+        if thought and phase == "start":  # or the lexer would take a thought for free text
+            shape += f" & ~/{_pattern(thought.opener.strip())}{_ANYTHING}/"
         if must_call:
             options.append(f"{rules.literal(calls.opener)} {rest}")
         elif answer or (thought and thought.always_wraps):
