@@ -15,6 +15,7 @@ from support import servers
 
 ROOT = Path(__file__).parents[2]
 BASE = "localhost/base"
+GAUDI_BASE = "localhost/gaudi"
 CA_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 _HUB_VARIABLES = "HF_ENDPOINT", "HF_HUB_DISABLE_XET", "HF_HUB_DOWNLOAD_TIMEOUT"
 
@@ -50,17 +51,26 @@ class Builder:
         storage = f"--root={self._folder}/storage", f"--runroot={self._folder}/run"
         return output_of("buildah", *storage, "--storage-driver=vfs", *arguments)
 
-    def build(self, name, *options):
+    def build(self, name, *options, base=BASE):
         tag = f"octavo:{name}"
         self.buildah(
             *("build", "--isolation=chroot", "--pull-never", "--format=docker"),
-            *(f"--file={ROOT}/Dockerfile.{name}", f"--tag={tag}", f"--build-arg=BASE={BASE}"),
+            *(f"--file={ROOT}/Dockerfile.{name}", f"--tag={tag}", f"--build-arg=BASE={base}"),
             *options,
             ROOT,
         )
         config = json.loads(self.buildah("inspect", "--type=image", tag))["Docker"]["config"]
         files = self.buildah("mount", self.buildah("from", "--pull-never", tag))
         return Image(name, config, Path(files))
+
+    def build_gaudi_base(self, torch_version, *packages):
+        """In Intel's image's place: a CPU build of torch under its version, and `packages`."""
+        self.buildah(
+            *("build", "--isolation=chroot", "--pull-never", f"--tag={GAUDI_BASE}"),
+            *(f"--build-arg=BASE={BASE}", f"--build-arg=TORCH_VERSION={torch_version}"),
+            *(f"--build-arg=PACKAGES={' '.join(packages)}", *self.local_torch_options()),
+            Path(__file__).with_name("gaudi_base"),
+        )
 
     def local_torch_options(self):
         """Torch's CPU wheel from PIP_FIND_LINKS, for a machine that cannot reach its index."""

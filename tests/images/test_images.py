@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from containers import ROOT, Builder, Container, make_debian, megabytes, output_of
+from containers import GAUDI_BASE, ROOT, Builder, Container, make_debian, megabytes, output_of
 from packaging.utils import canonicalize_name
 
 from support.models import SMOL
@@ -148,3 +148,19 @@ def test_kernels_are_cached_for_the_cpu_that_runs_them(image, volume):
     both = kernels_after_preparing(NUMBA_CPU_NAME="generic")
     assert ours < both and len(both) == 2 * len(ours)
     assert kernels_after_preparing() == both
+
+
+def test_hpu_builds_on_a_base_with_intels_versions_and_keeps_them(builder, tiny, tmp_path):
+    torch = "2.11.0a0+git1234567"
+    builder.build_gaudi_base(torch, "neural-compressor-pt==3.6", "numpy==1.26.4")
+    image = builder.build("hpu", "--build-arg=PLUGIN=/opt/plugin", base=GAUDI_BASE)
+    kept = {"torch": torch, "neural-compressor-pt": "3.6", "habana-torch-plugin": "1.24.1"}
+    assert kept.items() <= packages_of(image).items()
+    assert packages_of(image)["vllm"] == "0.26.0"
+
+    volume = image.new_volume(tmp_path / "cache")
+    shutil.copytree(tiny(), volume / "tiny")
+    check = "octavo", "check", "/cache/tiny", "--gaudi-device=gaudi3"
+    assert "kept in /cache/octavo/" in output_of(*image.command(volume, *check, user="0:0"))
+    adapter = "import octavo.backends.vllm.engine, octavo.backends.hpu.sampling"
+    output_of(*image.command(volume, "python3", "-c", adapter, user="0:0", USER="root"))
