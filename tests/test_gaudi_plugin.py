@@ -5,7 +5,7 @@ import os
 import subprocess
 
 from octavo.backends.hpu import warm_up
-from support import plugin
+from support import models, plugin
 from support.servers import VLLM_VENV
 
 pytestmark = plugin.MARKS
@@ -45,3 +45,17 @@ def test_a_cache_that_the_card_cannot_hold_is_named(serve, tiny):
     server = serve(*flags, environment=plugin.ENVIRONMENT, wait=False)
     assert server.process.wait(600) == 1
     assert "--kv-cache-size is 5.0 GiB, but a card has 4.0 GiB left" in server.log
+
+
+def test_two_ranks_are_calibrated_and_unified(tiny, cache_dir, tmp_path):
+    (data := tmp_path / "prompts.txt").write_text("Rivers run to the sea.\n")
+    command = [VLLM_VENV / "bin/python", "-m", "octavo", "calibrate", tiny(), *plugin.FLAGS]
+    command += [f"--data={data}", f"--output={tmp_path}", f"--cache-dir={cache_dir}"]
+    command += ["--max-model-len=128", "--kv-cache-size=5MB", "--tensor-parallel-size=2"]
+    subprocess.run([*command, "--unify-to=1"], env=os.environ | plugin.ENVIRONMENT, check=True)
+    (unified,) = tmp_path.glob("*/*_0_1.json")
+    nodes, attention = json.loads(unified.read_text())["Nodes"], "model.layers.1.self_attn"
+    inputs = {name.removeprefix(f"{attention}.attn.impl."): nodes[name]["inputs"] for name in nodes}
+    assert inputs["matmul_qk"][1] == inputs["k_cache"][0] != inputs["v_cache"][0]
+    weight = models.build("llama").get_submodule(f"{attention}.o_proj").weight
+    assert nodes[f"{attention}.o_proj"]["params"]["weight"] == [[weight.abs().max()]]

@@ -1,13 +1,17 @@
 """Measurements serve only the parallel layout and the modules that they were made for."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+import safetensors.torch
+import torch
 from click.testing import CliRunner
 
 from octavo.backends.hpu.calibration.run import calibrate
+from octavo.backends.hpu.checkpoint import Weights
 from octavo.cli.commands import check
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
@@ -90,6 +94,19 @@ def test_a_folder_from_0_2_0_passes_check(released, open_model, cache_dir, name,
 def test_another_layout_is_refused(released, plan, name, cards, vllm_args, message):
     with pytest.raises(OctavoError, match=message):
         plan(released(name), cards, **vllm_args)
+
+
+def test_the_digest_is_of_the_stored_bytes_in_any_format(tmp_path):
+    torch.manual_seed(0)
+    kinds = torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.int32, torch.uint8
+    shapes = (), (0,), (7,), (5000,), (300, 30), (2, 3, 5000)
+    tensors = {
+        f"{kind} {shape}": (50 * torch.rand(shape)).to(kind) for kind in kinds for shape in shapes
+    }
+    safetensors.torch.save_file(tensors, path := tmp_path / "model.safetensors")
+    stored = dict(safetensors.deserialize(path.read_bytes()))
+    expected = hashlib.sha256(b"".join(stored[name]["data"][:4096] for name in sorted(stored)))
+    assert Weights([path]).digest() == expected.hexdigest()
 
 
 def test_one_card_needs_all_the_experts(released, plan):

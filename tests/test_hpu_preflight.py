@@ -229,6 +229,15 @@ def test_a_range_that_overflowed_is_named(plan, keys, folder):
         plan(keys)
 
 
+def test_the_mask_in_a_softmaxs_input_is_no_overflow(plan, keys, folder):
+    """As INC measures the plugin's unfused attention."""
+    content = json.loads((path := folder / f"{FIRST}.json").read_text())
+    softmax = {"inputs": [[[float("inf")]]], "outputs": [[[1.0]]]}
+    content["Nodes"]["model.layers.1.self_attn.attn.impl.softmax"] = softmax
+    path.write_text(json.dumps(content))
+    assert "modules in" in plan(keys).plan.reasons["Measurements"]
+
+
 def test_nothing_is_unpickled(plan, keys, folder, tmp_path):
     class Marker:
         def __reduce__(self):
@@ -303,6 +312,8 @@ def test_the_folder_must_be_writable_until_scales_are_cached(plan, keys, folder,
         ({"vllm_args": {"dtype": "float32"}}, "dtype on Gaudi, where it is bfloat16"),
         ({"vllm_args": {"async_scheduling": False}}, "cannot set async_scheduling"),
         ({"vllm_args": {"speculative_config": {"method": "ngram"}}}, "not greedy"),
+        ({"max_model_len": 100}, "must be at least 128"),
+        ({"vllm_args": {"block_size": "big"}}, "block_size in --vllm-args must be a whole number"),
         ({"vllm_args": {"cpu_offload_gb": 4}}, "would ignore it"),
     ],
 )
@@ -341,7 +352,7 @@ def test_compiled_graphs_are_kept_apart_for_each_way_of_serving(plan, keys, cach
 
     folder, is_emptied, megabytes = graph_cache().split(",")
     assert (Path(folder).parent, is_emptied, megabytes) == (cache_dir, "False", "8192")
-    assert graph_cache(max_model_len=64) == graph_cache()
+    assert graph_cache(max_model_len=256) == graph_cache()
     others = (
         graph_cache(keys),
         graph_cache(gaudi_device="gaudi3"),

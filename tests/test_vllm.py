@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import octavo.backends.vllm
+from octavo.backends.hpu import arguments
 from octavo.config.vllm_flags import HINTS
 from octavo.diagnostics.errors import OctavoError
 from support import models
@@ -134,6 +135,7 @@ def type_errors(adapter, scratch):
         "vllm.engine.protocol",
         "vllm.v1.spec_decode.metrics",
     )
+    behind += ("vllm.v1.sample.logits_processor.*",)
     behind += "msgspec.*", "pydantic.*", "vllm.v1.serial_utils"  # its classes build on these
     config = scratch / "mypy.ini"
     config.write_text(
@@ -152,7 +154,7 @@ def type_errors(adapter, scratch):
 def test_the_calls_fit_the_paired_vllm(tmp_path):
     adapter = [
         Path(shutil.copy(ADAPTER / name, tmp_path))
-        for name in ("engine.py", "grammars.py", "translate.py")
+        for name in ("engine.py", "grammars.py", "translate.py", "../hpu/sampling.py")
     ]
     assert type_errors(adapter, tmp_path) == []
     # The check sees into each of vLLM's classes.
@@ -164,6 +166,8 @@ def test_the_calls_fit_the_paired_vllm(tmp_path):
         ".dead_error",
         "timeout=timeout_s",
         ".abort_requests_async",
+        ".update_state",
+        ".generators",
     )
     for path, text in itertools.product(adapter, used):
         path.write_text(path.read_text().replace(text, re.sub(r"\w+", r"\g<0>X", text, count=1)))
@@ -190,4 +194,5 @@ def test_the_arguments_and_variables_exist_in_the_paired_vllm(backend_for, tiny)
     variables = [name for name in backend.environment if name.startswith("VLLM_")]
     assert len(backend.arguments) == 7
     passed_on = [name for name, hint in HINTS.items() if "--vllm-args" in hint]
-    assert {*backend.arguments, *variables, *passed_on} <= declared
+    on_gaudi = *arguments.DEFAULTS, *arguments.FIXED, *arguments.REFUSALS
+    assert {*backend.arguments, *variables, *passed_on, *on_gaudi} <= declared

@@ -3,6 +3,7 @@ image:
 config:
   backend: hpu
   tensor_parallel_size: 1
+  # Set max_model_len too: the warm-up compiles for all of it.
 
 # For one card and up to about 30B parameters. Multiply them, and tensor_parallel_size.
 resources:

@@ -3,6 +3,7 @@ installed it beside the vLLM that it pairs with."""
 
 import importlib.util
 import os
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,8 @@ ENVIRONMENT = {
     "PYTHONPATH": f"{Path(__file__).with_name('gaudi_software')}{os.pathsep}{PAIRED}",
     "VLLM_USE_FAKE_HPU": "1",  # the plugin's own switch for tests
     "VLLM_PLUGINS": "hpu,01.hpu_custom_utils,02.hpu_custom_ops",  # its models need torchvision
+    "INC_FOLDER": sysconfig.get_path("purelib"),
+    "INC_TARGET_DEVICE": "cpu",
     "VLLM_NO_USAGE_STATS": "1",
     "OMP_NUM_THREADS": "1",
 }

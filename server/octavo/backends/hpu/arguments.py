@@ -11,7 +11,7 @@ FIXED = {
     "async_scheduling": True,  # `FaithfulSampling` relies on it
 }
 # As of vllm-gaudi 0.26.
-_REFUSALS = {
+REFUSALS = {
     name: reason
     for names, reason in {
         "quantization": "Use --quant-config.",
@@ -32,8 +32,12 @@ _REFUSALS = {
 
 def check_arguments(arguments: dict[str, Any]) -> None:
     for name, value in arguments.items():
+        if name in ("block_size", "data_parallel_size") and not (
+            isinstance(value, int) and value > 0
+        ):
+            raise OctavoError(f"{name} in --vllm-args must be a whole number above 0.")
         is_off = not value or (name.endswith("_parallel_size") and value == 1)
-        if name in _REFUSALS and not is_off:
-            raise OctavoError(f"--vllm-args cannot set {name} on Gaudi. {_REFUSALS[name]}")
+        if name in REFUSALS and not is_off:
+            raise OctavoError(f"--vllm-args cannot set {name} on Gaudi. {REFUSALS[name]}")
         if FIXED.get(name, value) != value and value != "auto":
             raise OctavoError(f"--vllm-args cannot set {name} on Gaudi, where it is {FIXED[name]}.")

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from octavo.backends.hpu import arguments, preflight, warm_up
-from octavo.backends.hpu.checkpoint import quantization_of, recognise_fp8, weights_on_disk
+from octavo.backends.hpu.checkpoint import quantization_of, weights_on_disk
 from octavo.backends.hpu.device import detect_gaudi
 from octavo.backends.hpu.inc_config import IncConfig, read_config
 from octavo.backends.hpu.layout import Layout
@@ -23,6 +23,7 @@ from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
 from octavo.engine.interfaces import Engine
 from octavo.models.description import Model
+from octavo.models.fp8_config import recognise_fp8
 
 _CACHE_FORMATS = {"fp8_inc": "fp8_inc", "bf16": "auto"}  # by vLLM's names
 _TRUE = "true", "t", "1", "yes", "y", "on"  # as the plugin reads its switches
@@ -40,7 +41,7 @@ class HpuBackend(VllmBackend):
         self.generation, self.layout = generation_of(settings), Layout.of(self.arguments)
         self.arguments = arguments.DEFAULTS | self.arguments | arguments.FIXED
         self.plan.reasons["Back end"] = f"{self.generation}, {self.plan.reasons['Back end']}"
-        self._checkpoint = recognise_fp8(model)
+        self._checkpoint = recognise_fp8(model.description.config)
         self._measured: tuple[IncConfig, Path] | None = None
         check_alignment(settings, self._checkpoint)
         if path := config_path_of(settings):
@@ -115,6 +116,10 @@ class HpuBackend(VllmBackend):
         ):
             self.environment[name] = os.environ.get(name, str(seconds))
         context = wanted_context(self.settings, self.model.description.context_tokens)
+        if context < (block_tokens := self.arguments["block_size"]):
+            raise OctavoError(
+                f"On Gaudi, --max-model-len must be at least {block_tokens}, a block."
+            )
         cost = "skipped, so early requests compile" if skip else warm_up.cost_of(context)
         self.plan.reasons["Warm-up"] = f"{cost}; a step may take {self.stall_timeout:g} s"
 

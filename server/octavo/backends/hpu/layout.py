@@ -18,11 +18,11 @@ class Layout:
 
     @classmethod
     def of(cls, arguments: dict[str, Any]) -> Self:
-        replicas = arguments.get("data_parallel_size", 1)
-        if not isinstance(replicas, int) or replicas < 1:
-            raise OctavoError("data_parallel_size in --vllm-args must be a whole number above 0.")
-        expert_parallel = bool(arguments.get("enable_expert_parallel"))
-        return cls(arguments["tensor_parallel_size"], replicas, expert_parallel)
+        return cls(
+            arguments["tensor_parallel_size"],
+            arguments.get("data_parallel_size", 1),
+            bool(arguments.get("enable_expert_parallel")),
+        )
 
     @property
     def world_size(self) -> int:

@@ -122,8 +122,10 @@ def read_ranges(files: FilePair, remedy: str) -> Nodes:
     if not nodes:
         raise OctavoError(f"{files.json} is empty: no module was measured. {remedy}")
     for name, node in nodes.items():
+        # A softmax's input has the mask's infinities, and INC scales only its output.
+        scaled = (node.outputs or []) if name.endswith("softmax") else node.inputs
         try:
-            usable = all(math.isfinite(largest(tensor)) for tensor in node.inputs)
+            usable = all(math.isfinite(largest(tensor)) for tensor in scaled)
         except (TypeError, ValueError):
             usable = False
         if not usable:

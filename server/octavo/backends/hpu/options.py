@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from octavo.backends.hpu.checkpoint import Fp8Checkpoint
 from octavo.backends.hpu.device import detect_gaudi
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
+from octavo.models.fp8_config import Fp8Checkpoint
 
 
 class MeasuringSettings(Settings):
@@ -35,7 +35,7 @@ def config_path_of(settings: Settings) -> Path | None:
 
 
 def check_alignment(settings: Settings, checkpoint: Fp8Checkpoint | None) -> None:
-    alignable = checkpoint and checkpoint.has_alignable_scales and not config_path_of(settings)
+    alignable = checkpoint and checkpoint.has_static_scales and not config_path_of(settings)
     if settings.gaudi_aligned_scales and not alignable:
         raise OctavoError(
             "--gaudi-aligned-scales is for FP8 checkpoints with static scales. Drop it. "

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from octavo.backends.hpu import preflight
-from octavo.backends.hpu.checkpoint import Fp8Checkpoint, quantization_of, recognise_fp8
+from octavo.backends.hpu.checkpoint import quantization_of
 from octavo.backends.hpu.inc_config import IncConfig, parse_config, read_keys
 from octavo.backends.hpu.options import check_alignment, config_path_of, generation_of
 from octavo.backends.hpu.scales import E4M3_MAX
@@ -21,6 +21,7 @@ from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
 from octavo.engine.interfaces import Logits
 from octavo.models.description import Model
+from octavo.models.fp8_config import Fp8Checkpoint, recognise_fp8
 
 # INC reads both as it is imported. It must leave a card alone, and would log every module.
 os.environ["INC_TARGET_DEVICE"] = "cpu"
@@ -67,7 +68,7 @@ _IN_VLLM = {
 
 def variants(settings: Settings, model: Model, tokens: list[int]) -> Variants:
     """The reference, then each way of quantizing it, with a label."""
-    generation, checkpoint = generation_of(settings), recognise_fp8(model)
+    generation, checkpoint = generation_of(settings), recognise_fp8(model.description.config)
     check_alignment(settings, checkpoint)
     transformers.logging.disable_progress_bar()
     path = config_path_of(settings)
@@ -202,7 +203,7 @@ def _checkpoint_variants(model: Model, checkpoint: Fp8Checkpoint, generation: st
     factor = 2 if generation == "gaudi2" and not checkpoint.has_gaudi2_range else 1
 
     yield "fp8 weights only", _dequantized(model, tensors, layers, 1)
-    for aligned in (False, True) if checkpoint.has_alignable_scales else (False,):
+    for aligned in (False, True) if checkpoint.has_static_scales else (False,):
         network = _dequantized(model, tensors, layers, factor)
         for name in layers:
             if (scale := tensors.get(f"{name}.input_scale")) is not None:

@@ -4,6 +4,7 @@ Tensors for "hpu" stay on the CPU. The plugin has plain torch for all but two of
 """
 
 import contextlib
+import os
 import sys
 import types
 from unittest import mock
@@ -61,7 +62,19 @@ def _nothing(*_, **__):
     return contextlib.nullcontext()
 
 
-_module("core", mark_step=_nothing, hpu_inference_set_env=_nothing, hpu_initialize=_nothing)
+def _prepare_inc():
+    """The plugin calls this before it uses INC, which looks for its modules only on a card."""
+    sys.path.append(os.environ["INC_FOLDER"])
+    from neural_compressor.torch.algorithms.fp8_quant._core import patching_common
+    from neural_compressor.torch.algorithms.fp8_quant._quant_common.quant_config import Fp8cfg
+
+    patching_common.mod_default_dict.update(patching_common._mod_default_dict)
+    patching_common.mod_types.update(patching_common._mod_types)
+    parse = Fp8cfg.parse
+    Fp8cfg.parse = lambda keys: parse(keys | {"use_qdq": True})  # the one key that a CPU needs
+
+
+_module("core", mark_step=_nothing, hpu_inference_set_env=_prepare_inc, hpu_initialize=_nothing)
 _module("utils")
 _module("utils.internal", is_lazy=lambda: False)
 _generations = types.SimpleNamespace(synDeviceGaudi2=2, synDeviceGaudi3=3)
