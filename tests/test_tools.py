@@ -2,6 +2,8 @@
 
 import functools
 import json
+import subprocess
+import sys
 
 import jsonschema
 import pytest
@@ -353,6 +355,13 @@ def test_a_schema_that_the_template_cannot_write_is_still_offered(served):
         "properties": {"when": {"type": "array", "items": 5, "description": 7}},
     }
     assert json.dumps(schema) in prompt_of(served("gptoss"), tools=tools(schema))
+
+
+def test_check_names_the_formats(tiny, cache_dir, tmp_path):
+    (template := tmp_path / "chat.jinja").write_text(trl_template("qwen3_5_think"))
+    command = [sys.executable, "-m", "octavo", "check", tiny(), f"--cache-dir={cache_dir}"]
+    text = subprocess.check_output([*command, f"--chat-template={template}"], text=True)
+    assert "Tool calls: Qwen's XML format Reasoning: <think> format" in " ".join(text.split())
 
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("vllm", marks=pytest.mark.vllm)])

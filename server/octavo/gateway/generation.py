@@ -190,21 +190,22 @@ class _Choice:
             if detokenizer.stopped:
                 break
         self._count(taken, delta.cached_tokens)
-        if self._job.budget:
+        if budget := self._job.budget:
             self._reply += delta.token_ids[:taken]
-            if is_spent:
-                return self._close_thought(self._job.budget)
-        if detokenizer.stopped or delta.finish_reason:
-            piece.text += detokenizer.finish(is_cut=delta.finish_reason == "length")
-            reason = (
-                "length" if delta.finish_reason == "length" and not detokenizer.stopped else "stop"
-            )
-            piece.finish_reason = (
-                "tool_calls" if reason == "stop" and parser and parser.calls else reason
-            )
-            piece.stop_string = detokenizer.scanner.found
-            self.end(reason)
+        if budget and is_spent:
+            self._close_thought(budget)
+        elif detokenizer.stopped or delta.finish_reason:
+            self._finish(piece, is_cut=delta.finish_reason == "length")
         return None
+
+    def _finish(self, piece: Piece, is_cut: bool) -> None:
+        detokenizer = self.detokenizer
+        piece.text += detokenizer.finish(is_cut)
+        outcome = "length" if is_cut and not detokenizer.stopped else "stop"
+        has_calls = detokenizer.parser and detokenizer.parser.calls
+        piece.finish_reason = "tool_calls" if outcome == "stop" and has_calls else outcome
+        piece.stop_string = detokenizer.scanner.found
+        self.end(outcome)
 
     def _is_budget_spent(self, tokens: int) -> bool:
         budget = self._job.budget

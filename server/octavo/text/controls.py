@@ -26,9 +26,9 @@ def unescape(text: str) -> str:
     return text.replace(_MARK, "")
 
 
-def _is_marker(token: str, template_text: str) -> bool:
-    """Tokenizers add `<think>` and `<｜User｜>` just as they add words, indents and `<table>`."""  # noqa: RUF002
-    if _BRACKETED.fullmatch(token) and not _HTML_TAG.fullmatch(token):
+def _is_marker(token: str, template_text: str, adds_html: bool) -> bool:
+    """Tokenizers add `<think>`, and Phi-3's `</s>`, just as they add words, indents and HTML."""
+    if _BRACKETED.fullmatch(token) and not (adds_html and _HTML_TAG.fullmatch(token)):
         return True
     return len(token) > 2 and bool(_PUNCTUATION.search(token)) and token in template_text
 
@@ -52,10 +52,12 @@ class ControlTokens:
     def __init__(self, vocabulary: Vocabulary, literals: Collection[str]) -> None:
         """`literals` are the strings in the template's source."""
         self._vocabulary, template_text = vocabulary, "\n".join(literals)
+        adds_html = "<table>" in vocabulary.added_ids  # as Gemma's does
         self._id_of = {
             token: n
             for token, n in vocabulary.added_ids.items()
-            if token.strip() and (n in vocabulary.special_ids or _is_marker(token, template_text))
+            if token.strip()
+            and (n in vocabulary.special_ids or _is_marker(token, template_text, adds_html))
         }
         self._ids = frozenset(self._id_of.values()) - vocabulary.unknown_ids
         self._middles = _middles(self._id_of, literals)
