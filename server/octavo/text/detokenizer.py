@@ -29,7 +29,7 @@ class Detokenizer:
     ) -> None:
         self.length = 0  # characters so far, counting those held back
         self.scanner = StopScanner(options.stops, options.include_stop)
-        self.parser = reply and ReplyParser(reply, self.scanner)
+        self.parser = ReplyParser(reply, self.scanner) if reply else None
         self._feed = (self.parser or self.scanner).feed
         self._bytes_of, self._options = vocabulary.bytes_of, options
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
