@@ -17,8 +17,8 @@ TOOL = {"type": "function", "function": {"name": "f"}}
 JSON = {"content-type": "application/json"}
 
 
-def schema(value):
-    return {"response_format": {"type": "json_schema", "json_schema": {"schema": value}}}
+def schema(value, **more):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": value} | more}}
 
 
 @pytest.fixture(scope="module")
@@ -84,9 +84,9 @@ def server(tiny, cache_dir, tmp_path_factory):
         ),
         (H, {"tools": [TOOL, TOOL]}, "tools"),
         (H, {"response_format": {"type": "json_schema"}}, "response_format"),
-        (H, schema({"type": "array", "uniqueItems": True}), "response_format"),
+        (H, schema({"type": "array", "uniqueItems": True}, strict=True), "response_format"),
         (H, schema({"$ref": "#/$defs/missing"}), "response_format"),
-        (H, schema({"description": "a" * limits.GRAMMAR_CHARACTERS}), "response_format"),
+        (H, schema({"const": "a" * limits.GRAMMAR_CHARACTERS}), "response_format"),
         (R, {"tools": [{"type": "web_search", "name": "f"}]}, "tools.0.type"),
         (R, {"input": [{"type": "item_reference", "id": "a"}]}, "input.0.type"),
     ],

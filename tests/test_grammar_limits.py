@@ -92,6 +92,22 @@ def test_a_stream_is_refused_before_it_starts_or_ends_in_an_error(server):
     assert any("too much time or memory" in json.dumps(event) for event in events)
 
 
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"type": "array", "minItems": 5, "maxItems": 1}, "property 'a' is unsatisfiable"),
+        ({"type": "string", "pattern": r"\p{Nothing}"}, "Unicode property not found"),
+    ],
+)
+def test_a_refusal_quotes_no_grammar_of_ours(server, schema, cause):
+    parameters = {"type": "object", "properties": {"a": schema}, "required": ["a"]}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    message = server.chat("a", tools=tools, tool_choice="required").json()["error"]["message"]
+    assert message.endswith(cause) and "%json" not in message
+    empty = forced(server, json={"type": "string", "pattern": "^a$", "minLength": 2})
+    assert empty.json()["error"]["message"].endswith("Regex is empty")
+
+
 @pytest.mark.parametrize("count", [2000, 20_000])
 def test_a_long_list_of_choices(server, count):
     choices = [f"n{n * 7919}" for n in range(count)]

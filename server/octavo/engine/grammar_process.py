@@ -57,7 +57,10 @@ _COUNTS = LLParserLimits(
     step_max_items=10_000_000,
     verbose_errors=False,
 )
-_EXCERPT = re.compile(r"^ +.*|<non-verbose/>|<backtrace>(?s:.*)", re.MULTILINE)
+_INTERNALS = re.compile(
+    r"^ +.*|json-schema:\S*|<non-verbose/>|(:\s+\((And|Or|\w*Regex) |<backtrace>)(?s:.*)",
+    re.MULTILINE,
+)
 _PLACE_OF_SCHEMA = re.compile(r"^at \d+\(\d+\): failed to compile JSON schema: ")
 
 
@@ -72,7 +75,7 @@ def _peak_bytes() -> int:
 
 def _cause(error: str) -> str:
     """Without quotations from the grammar, which may be ours and not the user's."""
-    return " ".join(_EXCERPT.sub("", _PLACE_OF_SCHEMA.sub("", error)).split())[:500]
+    return " ".join(_INTERNALS.sub("", _PLACE_OF_SCHEMA.sub("", error)).split())[:500]
 
 
 def _follow(connection: Connection, tokenizer: Callable[[], LLTokenizer]) -> None:

@@ -1,5 +1,6 @@
 """/v1/chat/completions"""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal
@@ -16,7 +17,7 @@ from octavo.gateway.exchange import Exchange, Json
 from octavo.gateway.generation import Piece, ScoredToken, ThinkingBudget, Usage
 from octavo.gateway.served_model import ServedModel
 from octavo.protocol.messages import Constraint
-from octavo.protocol.schemas import Schema, enforceable
+from octavo.protocol.schemas import Budget, Schema, enforceable
 from octavo.text.formats import Phase
 from octavo.text.grammar import marker_tokens, reply_grammar
 from octavo.text.reply import CallPart, Parts, ReplyOptions
@@ -124,10 +125,9 @@ class Chat:
         """None, unless something calls for a grammar."""
         if not (self._must_call or self._answer or any(tool.strict for tool in tools)):
             return {}
+        enforced = functools.partial(enforceable, max_tokens=limit, param="tools", budget=Budget())
         return {
-            tool.name: enforceable(
-                tool.arguments_schema, strict=bool(tool.strict), max_tokens=limit, param="tools"
-            )
+            tool.name: enforced(tool.arguments_schema, strict=bool(tool.strict), name=tool.name)
             for tool in tools
         }
 

@@ -3,7 +3,8 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, TypeAdapter, ValidationError, model_validator
+import msgspec
+from pydantic import Field, model_validator
 
 from octavo.diagnostics.errors import BadRequest
 from octavo.gateway import limits
@@ -22,7 +23,7 @@ _Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 _Stops = Annotated[list[_Stop], Field(max_length=limits.STOP_STRINGS, fail_fast=True)]
 _TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 
-_SCHEMA = TypeAdapter[Schema | bool](Schema | bool)
+_SCHEMA = msgspec.json.Decoder[Schema | bool](Schema | bool)
 _MODEL_DEFAULTS = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
 
@@ -37,8 +38,8 @@ class NamedSchema(RequestModel):
     name: str = ""
     description: str = ""
     schema_: Schema = Field({"type": "object"}, alias="schema")
-    strict: bool = True
-    """Output always follows the schema."""
+    strict: bool = False
+    """Refuse a keyword that cannot be enforced, rather than skip it."""
 
 
 class ResponseFormat(RequestModel):
@@ -73,9 +74,9 @@ class StructuredOutputs(RequestModel):
         if not isinstance(self.json_, str):
             return self.json_ or {}
         try:
-            return _SCHEMA.validate_json(self.json_)  # which also limits its depth
-        except ValidationError as error:
-            message = f"structured_outputs.json is not a schema: {error.errors()[0]['msg']}."
+            return _SCHEMA.decode(self.json_)
+        except (msgspec.DecodeError, RecursionError) as error:
+            message = f"structured_outputs.json is not a schema: {error}."
             raise BadRequest(message, param="structured_outputs") from None
 
 
