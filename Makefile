@@ -1,5 +1,8 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.15
+# vLLM has no build for a later one, which is also why .python-version names this.
+VLLM_PYTHON ?= python3.14
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
@@ -13,7 +16,7 @@ test: .venv/has-tests
 
 # Servers and cache entries come from a plain `pip install .`, as users get it. It has no OpenVINO.
 test-newest: .venv/has-tests
-	$(PYTHON) -m venv --clear .venv-newest
+	$(NEWEST_PYTHON) -m venv --clear .venv-newest
 	.venv-newest/bin/pip install .
 	TEST_CACHE_DIR= TEST_SERVER_PYTHON=$(CURDIR)/.venv-newest/bin/python $(BIN)/pytest -k "not openvino" \
 		$(patsubst %,tests/test_%.py,tokenizers model_folders commands api_contract openai_sdk access) $(FLAGS)
@@ -55,7 +58,7 @@ bench: .venv/has-tests .venv-vllm/has-vllm
 
 # For tests and benchmarks only. `paired` is the vLLM of Gaudi's plugin, which is read but not run.
 .venv-vllm/has-vllm: tests/vllm-requirements.txt
-	$(PYTHON) -m venv .venv-vllm
+	$(VLLM_PYTHON) -m venv .venv-vllm
 	.venv-vllm/bin/pip install --no-deps --requirement $< --editable .
 	.venv-vllm/bin/pip install --no-deps --no-compile --upgrade --target .venv-vllm/paired vllm==0.26.0
 	touch $@
