@@ -13,10 +13,14 @@ from hypothesis import settings as hypothesis_settings
 import octavo.backends.openvino  # noqa: F401  (turns usage reports off before anything imports OpenVINO)
 from octavo.backends.choice import choose_backend
 from octavo.config.settings import Settings
+from octavo.engine.clock import StepClock
 from octavo.engine.draft_model import DraftModel
 from octavo.engine.engine import PagedEngine
 from octavo.engine.grammar import GrammarCompiler
+from octavo.engine.logits_row import LogitsRow
+from octavo.engine.sampling_check import check_sampling
 from octavo.models import description, store
+from octavo.simd.kernel_cache import load_kernels
 from support import executors, models, servers
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -81,31 +85,40 @@ def backend_for(cache_dir):
 
 
 @pytest.fixture(scope="session")
-def make_engine(tiny, backend_for):
-    """On `cpu`. `guesser` is "lookup", or the family of a draft model."""
+def make_row(cache_dir):
+    return functools.partial(LogitsRow, kernels=load_kernels(cache_dir, [check_sampling]))
+
+
+@pytest.fixture(scope="session")
+def make_engine(tiny, backend_for, make_row):
+    """On `cpu`. `drafter` is "lookup", or the family of a draft model."""
 
     @functools.cache
     def parts(family, weights, cache, threads, _role):
         options = {"weights": weights, "kv_cache_dtype": cache, "threads": threads}
+        options["kv_cache_size"] = "32MiB"
         executor = backend_for(tiny(family), **options).executor
         tokenizer = backend_for(tiny(family), load=False).model.tokenizer_file
         return executor, GrammarCompiler(tokenizer, models.VOCAB, [models.EOS])
 
-    def make(model=executors.USUAL, threads=2, blocks=200, budget=192, running=8, guesser=None):
+    def make(model=executors.USUAL, threads=2, blocks=200, budget=192, running=8, drafter=None):
         executor, grammars = parts(*model, threads, "served")  # full of earlier tests' leavings
         executor.block_count = blocks
-        sizes, draft = {"vocab_size": models.VOCAB, "hidden_size": 128}, None
-        if guesser not in (None, "lookup"):
-            small, _ = parts(guesser, "bf16" if guesser == "llama" else "int8", "int8", 1, "draft")
-            draft = DraftModel(small, own_vocab_size=models.VOCAB - 3, max_len=512, **sizes)
+        draft = None
+        if drafter not in (None, "lookup"):
+            small, _ = parts(drafter, "bf16" if drafter == "llama" else "int8", "int8", 1, "draft")
+            sizes = {"vocab_size": models.VOCAB - 3, "max_len": 512}
+            small.block_count = min(blocks, 200)
+            draft = DraftModel(small, make_row(models.VOCAB), StepClock(128), **sizes)
         return PagedEngine(
             executor,
             grammars,
+            make_row(models.VOCAB),
+            StepClock(128),
             max_model_len=2048,
             max_running=running,
             step_tokens=budget,
-            speculator=guesser and executors.EagerSpeculator(draft),
-            **sizes,
+            speculator=drafter and executors.EagerSpeculator(draft),
         )
 
     return make

@@ -124,14 +124,14 @@ def test_two_replicas_prepare_one_entry_and_a_full_disk_leaves_none(
     with ThreadPoolExecutor(2) as pool:
         both = list(pool.map(lambda _: octavo("prepare", folder), range(2)))
     assert [done.returncode for done in both] == [0, 0]
-    assert sum("Packing weights" in done.stderr for done in both) == 1
+    assert sum("Converting weights" in done.stderr for done in both) == 1
 
 
 def test_truncated_and_stale_entries_are_rebuilt(tmp_path, backend_for, cache_dir):
     folder = models.save("llama", tmp_path / "changing")
 
     def logits():
-        loaded = backend_for(folder, weights="int8", kv_cache_dtype="int8")  # nothing guarded
+        loaded = backend_for(folder, weights="int8", kv_cache_dtype="int8")  # no layer is spared
         return logits_of(loaded.executor, models.TOKENS)
 
     before = logits()
@@ -143,16 +143,6 @@ def test_truncated_and_stale_entries_are_rebuilt(tmp_path, backend_for, cache_di
     (model := models.build("llama")).model.norm.weight.mul_(2)
     models.save(model, folder)
     assert models.relative_error(logits(), 2 * before) < 1e-3
-
-
-def test_truncated_machine_code_is_compiled_again(octavo, tiny, cache_dir):
-    assert octavo("prepare", tiny()).returncode == 0
-    (index,) = cache_dir.glob("kernels/*/*/*copy_finite*.nbi")
-    (code,) = cache_dir.glob("kernels/*/*/*.rank-*.nbc")
-    for file in index, code:
-        os.truncate(file, 40)
-    assert octavo("prepare", tiny()).returncode == 0
-    assert min(index.stat().st_size, code.stat().st_size) > 40
 
 
 def test_a_damaged_checkpoint_is_named(octavo, tiny, tmp_path):

@@ -12,9 +12,10 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
 
 from octavo.diagnostics.errors import OctavoError, UnsupportedModel
+from octavo.models.families import FAMILIES
 from support import models
 from support.executors import CPU_FORMATS, error_bound, logits_of
-from support.models import TOKENS, expected_logits, relative_error
+from support.models import TOKENS, expected_logits, relative_error, row_errors
 
 EXACT = {"backend": "cpu", "weights": "bf16", "kv_cache_dtype": "bf16"}
 
@@ -26,13 +27,85 @@ def edit_config(source, folder, **changes):
     return folder
 
 
-@pytest.mark.parametrize("family", models.CPU_FAMILIES)
+def test_every_family_has_a_tiny_config():
+    assert {models.TINY[name][0] for name in models.CPU_FAMILIES} == set(FAMILIES)
+
+
+@pytest.mark.parametrize("family", sorted(set(models.CPU_FAMILIES) - set(models.MOE_FAMILIES)))
 def test_each_family_matches_transformers_in_every_format(family, tiny, backend_for):
     expected = expected_logits(tiny(family), TOKENS)
     for weights, cache in CPU_FORMATS:
         loaded = backend_for(tiny(family), backend="cpu", weights=weights, kv_cache_dtype=cache)
         error = relative_error(logits_of(loaded.executor, TOKENS), expected)
         assert error < error_bound(weights, cache), (weights, cache)
+
+
+@pytest.mark.parametrize("family", models.MOE_FAMILIES)
+def test_each_mixture_of_experts_matches_transformers_in_every_format(family, tiny, backend_for):
+    """Rounding can tip a near tie between experts, which sends that one token another way."""
+    expected = expected_logits(tiny(family), TOKENS)
+    for weights, cache in CPU_FORMATS:
+        loaded = backend_for(tiny(family), backend="cpu", weights=weights, kv_cache_dtype=cache)
+        errors = row_errors(logits_of(loaded.executor, TOKENS), expected)
+        share = 0.9 if weights == cache == "bf16" else 0.5
+        assert np.quantile(errors, share) < error_bound(weights, cache), (weights, cache)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_experts_that_were_saved_stacked_give_the_same_bits(family, tiny, tmp_path, backend_for):
+    models.save(family, tmp_path, save_original_format=False)
+    assert "model.layers.0.mlp.experts.down_proj" in load_file(tmp_path / "model.safetensors")
+    published, stacked = (
+        logits_of(backend_for(folder, **EXACT).executor, TOKENS)
+        for folder in (tiny(family), tmp_path)
+    )
+    assert np.array_equal(published, stacked)
+
+
+def test_an_expert_that_no_row_chooses_is_never_read(tmp_path, backend_for):
+    """Its weights are NaN, and a large first channel keeps every token away from it."""
+    model = models.build("mixtral", num_hidden_layers=1)
+    model.model.embed_tokens.weight[:, 0] = 8
+    moe = model.model.layers[0].mlp
+    moe.gate.weight[2, 0] = -64
+    expected = expected_logits(models.save(model, tmp_path / "whole"), TOKENS)
+    moe.experts.gate_up_proj[2] = moe.experts.down_proj[2] = np.nan
+    got = logits_of(backend_for(models.save(model, tmp_path / "nan"), **EXACT).executor, TOKENS)
+    assert np.median(row_errors(got, expected)) < error_bound("bf16", "bf16")
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3"])
+@pytest.mark.parametrize(("threads", "chunk"), [(1, 190), (5, 7)], ids=["whole", "split"])
+def test_attention_past_512_tokens_matches_transformers(family, threads, chunk, tiny, backend_for):
+    """There its softmax has several segments, which few rows and many threads take apart."""
+    tokens = np.random.default_rng(1).integers(0, 256, 1600).tolist()
+    expected = expected_logits(tiny(family), tokens)[512:]
+    for cache in "bf16", "fp8_e4m3", "fp8_e5m2", "int8":
+        options = {"kv_cache_dtype": cache, "threads": threads, "kv_cache_size": "32MiB"}
+        got = logits_of(
+            backend_for(tiny(family), weights="bf16", **options).executor, tokens, chunk
+        )
+        assert relative_error(got[512:], expected) < error_bound("bf16", cache), cache
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        lambda name: name.removeprefix("model."),
+        lambda name: name.replace("model.embed_tokens", "lm_head"),
+    ],
+    ids=["saved without its head", "tied, and stored as the head"],
+)
+def test_other_names_that_transformers_loads(rename, tiny, tmp_path, backend_for):
+    tensors = load_file(edit_config(tiny(), tmp_path) / "model.safetensors")
+    tensors = {rename(name): tensor for name, tensor in tensors.items()}
+    save_file(
+        tensors | {"v_head.summary.weight": torch.ones(1, 128)}, tmp_path / "model.safetensors"
+    )
+    got, expected = (
+        logits_of(backend_for(x, **EXACT).executor, TOKENS) for x in (tmp_path, tiny())
+    )
+    assert np.array_equal(got, expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
@@ -66,12 +139,17 @@ def test_e4m3_holds_nearly_twice_the_tokens(tiny, backend_for):
     assert fp8 / bf16 >= 1.85
 
 
-def test_key_outliers_ruin_an_unguarded_cache_but_not_the_default(tmp_path, backend_for, caplog):
+@pytest.mark.parametrize(
+    ("bias", "remedy"), [(100, "the int8 cache: KL"), (4000, "the int8 cache (layers [1] in bf16)")]
+)
+def test_key_outliers_ruin_an_fp8_cache_but_not_the_default(
+    bias, remedy, tmp_path, backend_for, caplog
+):
     """As in Qwen2: one layer's keys have a huge bias in their slowest channels."""
     model = models.build(
         "qwen2", num_hidden_layers=4, hidden_size=256, rope_parameters={"rope_theta": 1e6}
     )
-    model.model.layers[1].self_attn.k_proj.bias[[31, 63, 95, 127]] = 400
+    model.model.layers[1].self_attn.k_proj.bias[[31, 63, 95, 127]] = bias
     models.save(model, tmp_path)
     expected = expected_logits(tmp_path, TOKENS)
 
@@ -81,9 +159,9 @@ def test_key_outliers_ruin_an_unguarded_cache_but_not_the_default(tmp_path, back
         return models.kl(logits_of(executor, TOKENS), expected)
 
     assert cost("fp8_e4m3") > 0.015
-    assert "Measured cost of fp8_e4m3 cache: KL 0.0" in caplog.text
+    assert "Measured cost of bf16 weights and the fp8_e4m3 cache: KL 0." in caplog.text
     assert cost("auto") < 0.005
-    assert "with layers [1] in bf16" in caplog.text
+    assert remedy in caplog.text
 
 
 def test_weights_that_int8_would_harm_stay_in_bf16(tmp_path, backend_for, caplog):
@@ -96,14 +174,14 @@ def test_weights_that_int8_would_harm_stay_in_bf16(tmp_path, backend_for, caplog
     mlp.down_proj.weight[:, 100:] = -mlp.down_proj.weight[:, :100]
     models.save(model, tmp_path)
     caplog.set_level("INFO", "octavo")
-    forced, guarded = (
+    forced, checked = (
         logits_of(backend_for(tmp_path, weights=weights, kv_cache_dtype="bf16").executor, TOKENS)
         for weights in ("int8", "auto")
     )
     expected = expected_logits(tmp_path, TOKENS)
     assert models.kl(forced, expected) > 0.015
-    assert models.kl(guarded, expected) < 0.005
-    assert "int8 weights, with layers [2] in bf16" in caplog.text
+    assert models.kl(checked, expected) < 0.005
+    assert "int8 weights (layers [2] in bf16)" in caplog.text
 
 
 @pytest.mark.parametrize("strategy", ["tensor", "channel", "block"])

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from octavo.quality.fidelity import sample_text
+from octavo.quality.texts import sample_text
 from support import models, plugin
 from support.servers import is_gone, wait_for
 

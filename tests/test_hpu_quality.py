@@ -14,7 +14,7 @@ from octavo.cli import commands as cli
 from octavo.cli.quality import measure
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
-from octavo.quality.fidelity import sample_text
+from octavo.quality.texts import sample_text
 from support import fp8_checkpoints, models
 
 TOKENS = models.byte_tokenizer()(sample_text()).input_ids[:100]

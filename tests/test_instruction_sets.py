@@ -8,12 +8,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numba
 import numpy as np
 import pytest
 from numba.core.codegen import get_host_cpu_features
 
-from octavo.simd.compiler import entry, inline
-from octavo.simd.memory import at, store_float
+from octavo.simd.compiler import inline
+from octavo.simd.memory import store_float
 from octavo.simd.target import INSTRUCTION_SETS
 from support import models
 from support.executors import CPU_FORMATS, error_bound
@@ -23,12 +24,6 @@ SCRIPT = Path(__file__).parent / "support" / "other_cpu.py"
 WEIGHT_KL = {"bf16": 0.0006, "int8": 0.008}
 CACHE_KL = {"bf16": 0, "int8": 0.0005, "fp8_e4m3": 0.006, "fp8_e5m2": 0.05}
 each_set = pytest.mark.parametrize("target", INSTRUCTION_SETS, ids=lambda target: target.name)
-
-
-def numba_settings(target):
-    features = ",".join(f"+{feature}" for feature in target.needs)
-    name = "x86-64" if target.x86 else "generic"
-    return os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +43,7 @@ def results(tiny, backend_for, cache_dir, tmp_path_factory):
         job = {"name": target.name, "emulate": emulate, "models": cases}
         job |= {"cache_dir": str(cache_dir), "out": str(folders[target])}
         (job_file := folders[target] / "job.json").write_text(json.dumps(job))
-        environment = None if emulate else numba_settings(target)
+        environment = None if emulate else os.environ | target.numba_settings
         subprocess.run([sys.executable, SCRIPT, job_file], env=environment, check=True)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -86,10 +81,10 @@ def test_a_store_survives_when_a_term_of_its_address_is_zero():
         if count > 1:
             store_float(target, 1)
 
-    @entry
+    @numba.njit
     def mark_rows(rows, count):
-        mark(at(rows, 0), 0 * count, count)
-        mark(0 * count, at(rows, 1), count)
+        mark(np.int64(rows[0].ctypes.data), 0 * count, count)
+        mark(0 * count, np.int64(rows[1].ctypes.data), count)
 
     mark_rows(rows := np.zeros((2, 2), np.float32), 3)
     assert rows.tolist() == [[1, 2], [1, 2]]
@@ -99,7 +94,9 @@ def test_a_store_survives_when_a_term_of_its_address_is_zero():
 @pytest.mark.parametrize("target", INSTRUCTION_SETS[:-1], ids=lambda target: target.name)
 def test_tiles_compile_to_the_real_instructions(target):
     command = [sys.executable, SCRIPT]
-    done = subprocess.run(command, env=numba_settings(target), capture_output=True, text=True)
+    done = subprocess.run(
+        command, env=os.environ | target.numba_settings, capture_output=True, text=True
+    )
     name, _, assembly = done.stdout.partition("\n")
     assert name == target.name, done.stderr
     assert ("vpdpbusd" in assembly) == ("vpdpwssd" in assembly) == target.vnni

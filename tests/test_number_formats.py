@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from octavo.backends.cpu.kernels import layout, operands
-from octavo.backends.cpu.packing import to_panels
+from octavo.backends.cpu.panels import allocate_panels, fill_panels
 from octavo.backends.cpu.quantize import _HADAMARD, quantize_rows
-from octavo.simd import minifloats
-from octavo.simd.memory import at
+from octavo.simd import minifloats, tiles
 from octavo.simd.vector import exp2, load, store
 
 FORMATS = {
@@ -29,7 +28,7 @@ def test_rounding_is_to_nearest_and_saturates(name):
     @numba.njit
     def encode(values, codes):
         for row in range(len(values)):
-            store_codes(at(codes, row), load(at(values, row)))
+            store_codes(codes[row].ctypes.data, load(values[row].ctypes.data))
 
     halves = np.arange(2**16, dtype=np.uint32) << 16  # every bfloat16, and so every FP8 tie
     values = np.concatenate([halves, halves + 0x8000, halves + 1]).view(np.float32).reshape(-1, 64)
@@ -50,7 +49,7 @@ def test_widening_e4m3_is_exact():
     @numba.njit
     def widen(codes, wide):
         for line in range(4):
-            minifloats.widen_e4m3(at(wide, line), at(codes, 64 * line))
+            minifloats.widen_e4m3(wide[line].ctypes.data, codes.ctypes.data + 64 * line)
 
     widen(np.arange(256, dtype=np.uint8), wide := np.zeros((4, 2, 32), np.int16))
     got = wide.transpose(0, 2, 1).ravel() * minifloats.E4M3_STEP
@@ -61,7 +60,7 @@ def test_exp2():
     @numba.njit
     def apply(values):
         for row in range(len(values)):
-            store(at(values, row), exp2(load(at(values, row))))
+            store(values[row].ctypes.data, exp2(load(values[row].ctypes.data)))
 
     inputs = np.linspace(-60, 120, 6400, dtype=np.float32).reshape(-1, 64)
     apply(outputs := inputs.copy())
@@ -72,9 +71,9 @@ def test_exp2():
 
 @numba.njit
 def multiply_one_row(matrices, row, operand, panel, sums):
-    operands.write_input(matrices[0], at(operand, 0), 0, 0, 1, load(at(row, 0)))
-    place = at(panel, 0), panel.nbytes // 4
-    operands.multiply(layout.INT8, at(sums, 0), at(operand, 0), 1, place, place, 0)
+    operands.write_input(matrices[0], operand.ctypes.data, 0, 0, 1, load(row.ctypes.data))
+    place = np.int64(panel.ctypes.data), panel.nbytes // 4
+    tiles.multiply_int8(sums.ctypes.data, operand.ctypes.data, 1, place, place, 0)
 
 
 @given(arrays(np.float32, 64, elements=st.sampled_from([0, 1, -1]) | st.floats(-1, 1, width=32)))
@@ -83,9 +82,10 @@ def test_sixteen_bit_sums_never_overflow(rotated):
     row = rotated @ _HADAMARD
     directions = np.stack([rotated, -rotated, np.sign(rotated), np.ones(64, np.float32)] * 16)
     codes, _ = quantize_rows(directions @ _HADAMARD)
-    gains, matrices = np.ones(64, np.float32), np.zeros(1, layout.MATRIX)
-    matrices["input_gains"] = gains.ctypes.data
+    scales, matrices = np.ones(64, np.float32), np.zeros(1, layout.Matrix.dtype)
+    matrices["input_scales"] = scales.ctypes.data
+    fill_panels(panel := allocate_panels(64, 64, np.uint8), 0, codes)
     operand, sums = np.zeros(72, np.uint8), np.zeros(64, np.float32)
-    multiply_one_row(matrices, row, operand, np.ascontiguousarray(to_panels(codes)), sums)
+    multiply_one_row(matrices, row, operand, panel, sums)
     exact = (codes.astype(np.int64) - 128) @ operand[:64].view(np.int8)
     assert np.array_equal(sums, exact.astype(np.float32) * operand[64:68].view(np.float32))

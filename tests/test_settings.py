@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from octavo.backends.plan import plan_resources
+from octavo.backends.plan import Footprint, plan_resources
 from octavo.cli import commands as cli
 from octavo.config.host import Host, inspect_host
 from octavo.config.settings import Settings, flag_name, load_settings
@@ -175,10 +175,8 @@ def test_numa_nodes_and_amx_are_reported(tmp_path):
         (tmp_path / "sys/devices/system/node" / node).mkdir(parents=True)
     (tmp_path / "proc").mkdir()
     (tmp_path / "proc/cpuinfo").write_text("flags : avx2 amx_bf16 amx_tile amx_int8")
-    sizes = {"context_tokens": 64, "weight_bytes": 1, "token_bytes": 1, "block_tokens": 16}
-    reasons = plan_resources(
-        Settings(model="a"), inspect_host(tmp_path), threads=2, **sizes
-    ).reasons
+    host, sizes = inspect_host(tmp_path), Footprint(weight_bytes=1, token_bytes=1, block_tokens=16)
+    reasons = plan_resources(Settings(model="a"), host, sizes, threads=2, context_tokens=64).reasons
     assert "2 NUMA nodes: run a replica on each" in reasons["Threads"]
     assert "the openvino and vllm back ends use it, and cpu does not" in reasons["AMX"]
     assert "AMX" not in plan().reasons
@@ -214,13 +212,10 @@ def test_container_limits_beat_a_large_hosts_totals(name, tmp_path, monkeypatch)
 
 def plan(memory_gib=16, **settings):
     host = Host(2, "", int(memory_gib * 2**30), "the container's memory limit", 1)
-    sizes = {
-        "context_tokens": 8192,
-        "weight_bytes": 2**29,
-        "token_bytes": 2**15,
-        "block_tokens": 16,
-    }
-    return plan_resources(Settings(model="a", **settings), host, threads=2, **sizes)
+    sizes = Footprint(weight_bytes=2**29, token_bytes=2**15, block_tokens=16)
+    return plan_resources(
+        Settings(model="a", **settings), host, sizes, threads=2, context_tokens=8192
+    )
 
 
 def test_the_cache_fits_the_memory_limit():

@@ -1,4 +1,4 @@
-"""Guessing ahead: what it gets right, what it costs, and that it changes nothing."""
+"""Speculative decoding: what it gets right, what it costs, and that it changes nothing."""
 
 from types import SimpleNamespace
 
@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 from octavo.diagnostics.errors import OctavoError
-from octavo.engine.clock import StepClock
+from octavo.engine.cache.groups import Full
+from octavo.engine.cache.manager import BlockTable
+from octavo.engine.clock import StepClock, WeightReads
 from octavo.engine.draft_model import DraftModel
 from octavo.engine.interfaces import Chunk
 from octavo.engine.sequence import Sequence
@@ -21,14 +23,14 @@ def counts(stats):
     return [sum(getattr(s, name) for s in stats) for name in ("accepted_tokens", "draft_tokens")]
 
 
-@pytest.mark.parametrize("guesser", ["lookup", "llama", "qwen3"])
-def test_tokens_follow_the_served_models_distribution(make_engine, guesser):
+@pytest.mark.parametrize("drafter", ["lookup", "llama", "qwen3"])
+def test_tokens_follow_the_served_models_distribution(make_engine, drafter):
     """Counts how often the best, second and third token come, against their own chances."""
     requests = [
         Request(n, TOKENS[:20], Sampling(100, temperature=0.5, top_k=3, seed=n, logprobs=3))
         for n in range(30)
     ]
-    deltas, stats = run_engine(make_engine(guesser=guesser), [(0, r) for r in requests])
+    deltas, stats = run_engine(make_engine(drafter=drafter), [(0, r) for r in requests])
     assert counts(stats)[1] > 100
     seen, expected = np.zeros(3), np.zeros(3)
     for own in deltas.values():
@@ -49,10 +51,10 @@ def test_tokens_follow_the_served_models_distribution(make_engine, guesser):
     ],
 )
 def test_a_close_draft_model_is_nearly_always_right(make_engine, monkeypatch, extra):
-    """It is the served model in other formats, so a miss would be a fault in its cache or luck."""
+    """It is the served model in other formats, so a miss would be a fault in its cache or noise."""
     monkeypatch.setattr("octavo.engine.speculation._SURE_LOOKUP", 99)
     request = Request(0, TOKENS, Sampling(100, seed=1, **extra))
-    engine = make_engine(guesser="llama")
+    engine = make_engine(drafter="llama")
     for _ in range(2):  # the second time, its cache already has the prompt
         accepted, drafted = counts(run_engine(engine, [(0, request)])[1])
         assert accepted > 45
@@ -72,7 +74,7 @@ def test_each_back_end_takes_a_draft_model(backend_for, tiny, monkeypatch, setti
     assert counts(stats)[0] > 20
 
 
-def test_replies_that_should_repeat_get_no_guesses_in_openvinos_narrow_formats(
+def test_replies_that_should_repeat_get_no_drafts_in_openvinos_narrow_formats(
     backend_for, tiny, monkeypatch
 ):
     monkeypatch.setattr("octavo.backends.paged.Speculator", EagerSpeculator)
@@ -99,16 +101,23 @@ def test_the_cache_size_covers_a_draft_models_cache_too(backend_for, tiny):
     assert blocks(draft_model=str(tiny())) == blocks() // 2
 
 
+def decoding(request):
+    """A running sequence, with no cache behind it."""
+    sequence = Sequence(request, 16)
+    sequence.table = BlockTable(1, sequence.block_hash)
+    return sequence
+
+
 def speed_up(plain_s, draft_row_s, is_right, first_s=0.0):
     """Of one stream that repeats itself, on a pretend clock that has prompts' rows take 1 ms."""
     clock, speculator = StepClock(hidden_size=10**6), Speculator()
     clock.record([Chunk([0] * 100, 0, [], range(0))], 0.1)
-    sequence, total_s = Sequence(Request(0, [1, 2, 3] * 9, Sampling(10**6)), 16), 0.0
+    sequence, total_s = decoding(Request(0, [1, 2, 3] * 9, Sampling(10**6))), 0.0
     if first_s:
         speculator.record(first_s, 1, 1, 1)
     while total_s < 300:
-        sequence.computed = len(sequence.tokens) - 1
-        speculator.propose([sequence], clock, lambda *_: True)
+        sequence.table.computed = len(sequence.tokens) - 1
+        speculator.propose([sequence], clock)
         drafts = len(sequence.drafts)
         new = 1 + drafts * is_right
         sequence.tokens += [sequence.tokens[-3:][n % 3] for n in range(new)]
@@ -117,22 +126,22 @@ def speed_up(plain_s, draft_row_s, is_right, first_s=0.0):
     return sequence.generated * plain_s / total_s
 
 
-def test_a_slow_first_step_does_not_end_guessing():
+def test_a_slow_first_step_does_not_end_speculation():
     assert speed_up(0.1, 0.001, is_right=True, first_s=30) > 8
 
 
-def test_guesses_are_made_only_when_rows_are_cheap():
+def test_drafts_are_proposed_only_when_rows_are_cheap():
     assert speed_up(0.1, 0.001, is_right=True) > 8
     assert speed_up(0.0015, 0.001, is_right=True) == pytest.approx(1)
 
 
 @pytest.mark.parametrize(("draft_row_s", "is_right"), [(0.01, False), (0.3, True)])
-def test_guessing_that_does_not_pay_is_stopped_by_its_account(draft_row_s, is_right):
+def test_speculation_that_does_not_pay_is_stopped_by_its_budget(draft_row_s, is_right):
     """Both look cheap and likely beforehand: the first always misses, the second is slow."""
     assert 0.97 < speed_up(0.1, draft_row_s, is_right) < 0.995
 
 
-def draft_speed_up(monkeypatch, pass_seconds, is_right):
+def draft_speed_up(monkeypatch, make_row, pass_seconds, is_right):
     """Over many short replies that count upwards, on a pretend clock. Steps take 100 ms, and the
     draft model's passes take `pass_seconds`, the last of which repeats."""
     time = SimpleNamespace(now=0.0, perf_counter=lambda: time.now)
@@ -143,16 +152,17 @@ def draft_speed_up(monkeypatch, pass_seconds, is_right):
         time.now += pass_seconds.pop(0) if len(pass_seconds) > 1 else pass_seconds[0]
         return 9 * np.eye(99, dtype=np.float32)[(batch.token_ids[batch.logit_rows] + 1) * is_right]
 
-    executor = SimpleNamespace(block_tokens=16, forward=forward)
-    draft = DraftModel(executor, own_vocab_size=99, vocab_size=99, hidden_size=10**6, max_len=99)
+    executor = SimpleNamespace(
+        block_tokens=16, block_count=3, cache_groups=(Full(),), forward=forward
+    )
+    draft = DraftModel(executor, make_row(99), StepClock(10**6), vocab_size=99, max_len=99)
     clock, speculator = StepClock(hidden_size=10**6), Speculator(draft)
     clock.record([Chunk([0] * 100, 0, [], range(0))], 0.1)
     for _ in range(100):
-        sequence = Sequence(Request(0, [1], Sampling(30, temperature=0)), 16)
-        sequence.blocks = [0, 1, 2]
+        sequence = decoding(Request(0, [1], Sampling(30, temperature=0)))
         while sequence.generated < 30:
-            sequence.computed = len(sequence.tokens) - 1
-            speculator.propose([sequence], clock, lambda *_: True)
+            sequence.table.computed = len(sequence.tokens) - 1
+            speculator.propose([sequence], clock)
             drafts = len(sequence.drafts)
             new = 1 + drafts * is_right
             sequence.tokens += [len(sequence.tokens) + 1 + n for n in range(new)]
@@ -162,11 +172,28 @@ def draft_speed_up(monkeypatch, pass_seconds, is_right):
 
 
 @pytest.mark.parametrize("pass_s", [0.005, 0.03, 0.5])
-def test_a_draft_model_that_is_always_wrong_costs_under_three_percent(monkeypatch, pass_s):
-    assert 0.97 < draft_speed_up(monkeypatch, [pass_s], is_right=False) < 0.999
+def test_a_draft_model_that_is_always_wrong_costs_under_three_percent(
+    monkeypatch, make_row, pass_s
+):
+    assert 0.97 < draft_speed_up(monkeypatch, make_row, [pass_s], is_right=False) < 0.999
 
 
-def test_slow_first_passes_do_not_retire_a_draft_model(monkeypatch):
-    usual = draft_speed_up(monkeypatch, [0.005], is_right=True)
+def test_slow_first_passes_do_not_retire_a_draft_model(monkeypatch, make_row):
+    usual = draft_speed_up(monkeypatch, make_row, [0.005], is_right=True)
     assert usual > 3
-    assert draft_speed_up(monkeypatch, [0.1] * 14 + [0.005], is_right=True) > 0.8 * usual
+    assert draft_speed_up(monkeypatch, make_row, [0.1] * 14 + [0.005], is_right=True) > 0.8 * usual
+
+
+def test_a_draft_token_must_pay_for_the_experts_that_its_row_adds():
+    def thresholds(reads, users=1):
+        clock, speculator = StepClock(10**6, reads), Speculator()
+        clock.record([Chunk([0] * 500, 0, [], range(0))], 0.05)
+        running = [decoding(Request(0, [1], Sampling(9))) for _ in range(users)]
+        speculator.record(0.1, users, users, users)
+        return speculator._thresholds(running, clock)
+
+    # Experts are half of what one row reads, and each row takes a quarter of them.
+    experts = WeightReads(dense_bytes=1, expert_bytes=4, active_share=0.25)
+    assert thresholds(None)[:3] == [0.08] * 3
+    assert thresholds(experts)[:3] == pytest.approx([0.5 * 0.75, 0.5 * 0.75**2, 0.5 * 0.75**3])
+    assert thresholds(experts, users=16)[0] == 0.08  # they read nearly every expert anyway

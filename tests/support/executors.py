@@ -16,13 +16,13 @@ _CACHE_ERROR = {"bf16": 0.015, "int8": 0.02, "fp8_e4m3": 0.073, "fp8_e5m2": 0.14
 
 
 class EagerSpeculator(Speculator):
-    """Takes guesses to be nearly free, so that it makes them whatever the clock says."""
+    """Takes draft tokens to be nearly free, so that it proposes them whatever the clock says."""
 
     _token_s = 1000.0
 
-    def _bars(self, running, clock):
-        self._credit_s = 1000.0
-        return [0.1] * 6 if all(sequence.gap == 1 for sequence in running) else []
+    def _thresholds(self, running, clock):
+        self._budget_s = 1000.0
+        return [0.1] * 6 if all(sequence.uncomputed == 1 for sequence in running) else []
 
 
 def error_bound(weights, cache):
@@ -30,8 +30,10 @@ def error_bound(weights, cache):
 
 
 def logits_of(executor, tokens, chunk=50, blocks=None, start=0):
-    blocks = blocks or list(range(-(-len(tokens) // executor.block_tokens)))
-    parts = []
+    """Each cache group keeps all its blocks."""
+    count, parts = -(-len(tokens) // executor.block_tokens), []
+    blocks = blocks or np.arange(count * len(executor.cache_groups)).reshape(-1, count)
+    assert np.max(blocks) < executor.block_count
     for first in range(start, len(tokens), chunk):
         part = tokens[first : first + chunk]
         run = Chunk(part, first, blocks, range(len(part)))

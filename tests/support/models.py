@@ -47,6 +47,7 @@ _COMMON = {
     "pad_token_id": None,
 }
 _GATED = {"intermediate_size": 200, "num_key_value_heads": 2}
+_EXPERTS = _GATED | {"head_dim": 64, "moe_intermediate_size": 100}
 _SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
 _LINEAR = {"rope_type": "linear", "rope_theta": 1e5, "factor": 4.0}
 _MIXED = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
@@ -103,10 +104,28 @@ TINY = {
             },
         },
     ),
+    "granitemoe": (
+        "granitemoe",
+        _GATED
+        | {"num_local_experts": 6, "num_experts_per_tok": 3}
+        | {"residual_multiplier": 0.4, "attention_multiplier": 0.1, "logits_scaling": 2.0},
+    ),
+    "mixtral": ("mixtral", _GATED | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        _EXPERTS | {"num_experts": 70, "num_experts_per_tok": 8, "norm_topk_prob": True},
+    ),
+    "qwen2_moe": (
+        "qwen2_moe",
+        _EXPERTS
+        | {"num_experts": 5, "num_experts_per_tok": 2, "shared_expert_intermediate_size": 90}
+        | {"num_hidden_layers": 3, "mlp_only_layers": [1]},
+    ),
     "gemma": ("gemma", _GATED | {"head_dim": 32}),
     "opt": ("opt", {"ffn_dim": 256, "word_embed_proj_dim": 128}),
     "gptj": ("gptj", {"rotary_dim": 16}),
 }
+MOE_FAMILIES = [name for name, (_, fields) in TINY.items() if "num_experts_per_tok" in fields]
 CPU_FAMILIES = [name for name in TINY if name not in ("gemma", "opt", "gptj")]
 
 
@@ -135,7 +154,7 @@ def build(name, **changes):
         if parameter.ndim == 1:
             parameter += 0.2 * torch.randn_like(parameter)
         else:
-            parameter.normal_(0, parameter.shape[1] ** -0.5)
+            parameter.normal_(0, parameter.shape[-1] ** -0.5)
         parameter.copy_(parameter.bfloat16())
     return model
 
@@ -174,6 +193,10 @@ def prose_tokens(name, count):
 
 def relative_error(got, expected):
     return np.linalg.norm(got - expected) / np.linalg.norm(expected)
+
+
+def row_errors(got, expected):
+    return np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)
 
 
 def kl(got, expected):

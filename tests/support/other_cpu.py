@@ -108,11 +108,16 @@ def save_logits(job):
     if job["emulate"]:
         emulate(wanted)
     assert wanted == target.TARGET
-    from octavo.simd import compiler
-
-    compiler.cache_machine_code = lambda *_: None  # it would be taken for this CPU's own
     from executors import CPU_FORMATS, logits_of
 
+    from octavo.backends.cpu import backend, kernel_checks
+    from octavo.engine.sampling_check import check_sampling
+    from octavo.simd import checks
+
+    kernels = checks.CompilingKernels(Path(job["out"]))  # the cache would take them for this CPU's
+    for check in kernel_checks.check_dense, kernel_checks.check_experts, check_sampling:
+        check(kernels)
+    backend.load_kernels = lambda *_: kernels
     from octavo.backends.choice import choose_backend
     from octavo.config.settings import Settings
 

@@ -1,5 +1,6 @@
 """What a back end decides before it loads any weights, and the rules that back ends share."""
 
+import bisect
 from dataclasses import dataclass
 
 from pydantic import ByteSize
@@ -7,8 +8,10 @@ from pydantic import ByteSize
 from octavo.config.host import Host
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
+from octavo.engine.cache.groups import CacheGroup, Full, most_blocks
 
-_WORKING_BYTES = 600 << 20  # both processes, apart from weights and cache
+_WORKING_BYTES = 600 << 20  # both processes, apart from what a `Footprint` counts
+_SPARE_SHARE = 0.1  # of the memory, which a default never touches
 _USUAL_CACHE_BYTES = 4 << 30
 _CONTEXT_IF_UNSTATED = 2048
 
@@ -21,9 +24,32 @@ class Plan:
 
 
 @dataclass(frozen=True)
+class Footprint:
+    """What one model takes."""
+
+    weight_bytes: int
+    token_bytes: int  # in all the groups of its cache
+    block_tokens: int
+    groups: tuple[CacheGroup, ...] = (Full(),)
+    step_tokens: int = 0
+    buffer_bytes: int = 0
+
+    @property
+    def block_bytes(self) -> int:
+        return self.token_bytes * self.block_tokens // len(self.groups)
+
+    def context_bytes(self, tokens: int) -> int:
+        """Of cache, for one sequence."""
+        return self.block_bytes * most_blocks(
+            self.groups, tokens, self.block_tokens, self.step_tokens
+        )
+
+
+@dataclass(frozen=True)
 class Resources:
     block_count: int
     max_model_len: int
+    draft_cache_bytes: int
     reasons: dict[str, str]
 
 
@@ -43,57 +69,60 @@ def wanted_context(settings: Settings, context_tokens: int | None) -> int:
 def plan_resources(
     settings: Settings,
     host: Host,
+    served: Footprint,
+    draft: Footprint | None = None,
     *,
     threads: int,
     context_tokens: int | None,
-    weight_bytes: int,
-    token_bytes: int,
-    block_tokens: int,
-    block_count: int | None = None,
 ) -> Resources:
-    """Cache size and context on this host's memory. A draft model is told its `block_count`."""
+    """Cache size and context on this host's memory. A draft model shares it."""
     wanted = wanted_context(settings, context_tokens)
+    models = [served, draft] if draft else [served]
 
-    block_bytes = block_tokens * token_bytes
-    context_bytes = -(-wanted // block_tokens) * block_bytes
-    room = host.memory_bytes - weight_bytes - _WORKING_BYTES
-    memory = f"{size_text(host.memory_bytes)} ({host.memory_reason})"
-    size = block_count * block_bytes if block_count else settings.kv_cache_size
-    if room < (size or block_bytes):
-        cache = (
-            f", {'a cache of' if block_count else '--kv-cache-size'} {size_text(size)}"
-            if size
-            else ""
-        )
+    def context_bytes(tokens: int) -> int:
+        return sum(model.context_bytes(tokens) for model in models)
+
+    weight_bytes = sum(model.weight_bytes for model in models)
+    working_bytes = _WORKING_BYTES + sum(model.buffer_bytes for model in models)
+    room = host.memory_bytes - weight_bytes - working_bytes
+    memory, size = f"{size_text(host.memory_bytes)} ({host.memory_reason})", settings.kv_cache_size
+    if room < (size or 2 * context_bytes(1)):
+        cache = f", --kv-cache-size {size_text(size)}" if size else ""
         raise OctavoError(
             f"Too little memory: {memory} cannot hold {size_text(weight_bytes)} of weights{cache} "
-            f"and {size_text(_WORKING_BYTES)} to work in."
+            f"and {size_text(working_bytes)} to work in."
         )
-    usual = min(_USUAL_CACHE_BYTES, room // 2, settings.max_num_seqs * context_bytes)
-    cache_bytes = size or max(usual, min(context_bytes, room))
+    # Prefix caching fills any cache in time, and weights that no longer fit are read from disk.
+    modest = int(max(room - _SPARE_SHARE * host.memory_bytes, room / 4) / 2)
+    usual = min(_USUAL_CACHE_BYTES, modest, settings.max_num_seqs * context_bytes(wanted))
+    most = room if settings.max_model_len else modest
+    cache_bytes = size or max(usual, min(context_bytes(wanted), most), context_bytes(1))
 
-    capacity = cache_bytes // block_bytes * block_tokens
+    max_model_len = bisect.bisect(range(1, wanted + 1), cache_bytes, key=context_bytes)
     context = "from --max-model-len" if settings.max_model_len else "the model's context"
-    if capacity < wanted:
-        remedy = f"--kv-cache-size {-(-context_bytes >> 20)}MiB"
-        if settings.max_model_len or not capacity:
+    if max_model_len < wanted:
+        remedy = f"--kv-cache-size {-(-context_bytes(wanted) >> 20)}MiB"
+        if settings.max_model_len or not max_model_len:
             raise OctavoError(
-                f"A cache of {size_text(cache_bytes)} holds {capacity} tokens, not {wanted}. "
+                f"A cache of {size_text(cache_bytes)} holds {max_model_len} tokens, not {wanted}. "
                 f"Set {remedy}, or lower --max-model-len."
             )
         context = f"all that the cache holds; the model's {wanted} would need {remedy}"
-    max_model_len = min(wanted, capacity)
+    own_bytes = cache_bytes * served.context_bytes(max_model_len) // context_bytes(max_model_len)
+    block_count = own_bytes // served.block_bytes
+    capacity = block_count // len(served.groups) * served.block_tokens
     origin = "from --kv-cache-size" if settings.kv_cache_size else f"chosen to fit {memory}"
     nodes = f"; {host.numa_nodes} NUMA node{'s: run a replica on each' * (host.numa_nodes > 1)}"
     cores = "from --threads" if settings.threads else host.cores_reason
+    windows = "" if set(served.groups) == {Full()} else ", or more as they leave windows"
     reasons = {
         "Threads": f"{threads} ({cores}{nodes})",
         "Weights' memory": size_text(weight_bytes)
         if weight_bytes
         else "not known until they are downloaded",
-        "Cache memory": f"{size_text(cache_bytes)}, {capacity:,} tokens ({origin})",
+        "Cache memory": f"{size_text(cache_bytes)}, {capacity:,} tokens{windows} ({origin})",
         "Context": f"{max_model_len:,} tokens ({context})",
     }
     if host.has_amx:
         reasons["AMX"] = "this CPU has it; the openvino and vllm back ends use it, and cpu does not"
-    return Resources(capacity // block_tokens, max_model_len, reasons)
+    return Resources(block_count, max_model_len, cache_bytes - own_bytes, reasons)

@@ -137,7 +137,7 @@ def quality(settings: Settings, data: Path | None, tokens: int, as_json: bool) -
     """Measure what the chosen formats, or else all of them, cost against the unquantized MODEL."""
     from octavo.backends.plan import size_text
     from octavo.cli.quality import measure
-    from octavo.quality.fidelity import sample_text
+    from octavo.quality.texts import sample_text
 
     used, rows = measure(settings, read_user_text(data) if data else sample_text(), tokens)
     if as_json:

@@ -11,6 +11,7 @@ from octavo.backends.choice import choose_backend
 from octavo.backends.paged import Loaded, PagedBackend
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
+from octavo.engine.cache.manager import BlockTable, CacheManager
 from octavo.engine.interfaces import Batch, Chunk, Logits
 from octavo.models.description import Model, open_model
 from octavo.quality.fidelity import Fidelity
@@ -129,8 +130,11 @@ def _variants(backend: PagedBackend) -> list[dict[str, object]]:
 
 def _score(loaded: Loaded, tokens: list[int]) -> Iterator[tuple[int, Logits]]:
     executor = loaded.executor
-    blocks = list(range(-(-len(tokens) // executor.block_tokens)))
+    cache = CacheManager(executor, _CHUNK_TOKENS)
+    table = BlockTable(len(executor.cache_groups), lambda block: block.to_bytes(4))
     for start in range(0, len(tokens), _CHUNK_TOKENS):
-        chunk = tokens[start : start + _CHUNK_TOKENS]
-        run = Chunk(chunk, start, blocks, range(len(chunk)))
-        yield start, executor.forward(Batch.of([run], executor.block_tokens))
+        cache.reserve(table, len(tokens))
+        part = tokens[start : start + _CHUNK_TOKENS]
+        chunk = Chunk(part, start, table.ids, range(len(part)))
+        yield start, executor.forward(Batch.of([chunk], executor.block_tokens))
+        cache.commit(table, start + len(part))

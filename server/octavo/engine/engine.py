@@ -1,26 +1,35 @@
 """The step loop: schedule, run the model, sample."""
 
 import concurrent.futures
+import logging
 import time
 from concurrent.futures import Future
 
 import numpy as np
 
+from octavo.engine.cache.manager import CacheManager
 from octavo.engine.clock import StepClock
 from octavo.engine.grammar import Grammar, GrammarCompiler, GrammarError
 from octavo.engine.interfaces import Batch, Chunk, Executor, Logits
-from octavo.engine.sampler import NonFiniteLogits, Row
+from octavo.engine.logits_row import LogitsRow, NonFiniteLogits
 from octavo.engine.scheduler import Scheduler
 from octavo.engine.sequence import Sequence
 from octavo.engine.speculation import Speculator
 from octavo.protocol.messages import Capacity, Delta, Report, Request, Stats
 
+log = logging.getLogger(__name__)
+
 _COMPILE_POLL_S = 0.005
 
 
-def _grammar_failure(request_id: int, error: BaseException) -> Delta:
-    message = f"The output format cannot be enforced: {error}"
-    return Delta(request_id, finish_reason="error", error=message, is_bad_request=True)
+def _failure(request_id: int, error: Exception) -> Delta:
+    """Whatever goes wrong with one request ends only that one."""
+    if isinstance(error, GrammarError):
+        return error.delta(request_id)
+    if isinstance(error, NonFiniteLogits):
+        return Delta(request_id, finish_reason="error", error="The model's output was not finite.")
+    log.error("A request failed", exc_info=error)
+    return Delta(request_id, finish_reason="error", error="The server's log has the cause.")
 
 
 class PagedEngine:
@@ -28,19 +37,22 @@ class PagedEngine:
         self,
         executor: Executor,
         grammars: GrammarCompiler,
+        row: LogitsRow,
+        clock: StepClock,
         *,
-        vocab_size: int,
-        hidden_size: int,
         max_model_len: int,
         max_running: int,
         step_tokens: int,
         speculator: Speculator | None,
     ) -> None:
-        self.capacity = Capacity(max_model_len, executor.block_tokens, executor.block_count)
+        blocks = executor.block_count // len(executor.cache_groups)  # as if each held every layer
+        self.capacity = Capacity(max_model_len, executor.block_tokens, blocks)
         self._executor, self._grammars, self._step_tokens = executor, grammars, step_tokens
-        self._scheduler = Scheduler(executor.block_tokens, executor.block_count, max_running)
-        self._clock, self._speculator = StepClock(hidden_size), speculator
-        self._row, self._counts = Row(vocab_size), Stats()
+        self._cache = CacheManager(executor, step_tokens)
+        # A sequence runs only if every step can give it a token.
+        self._scheduler = Scheduler(self._cache, min(max_running, step_tokens))
+        self._row, self._clock, self._speculator = row, clock, speculator
+        self._counts = Stats()
         self._live: dict[int, Sequence] = {}
         self._compiling: dict[int, tuple[Request, Future[Grammar]]] = {}
 
@@ -63,10 +75,9 @@ class PagedEngine:
         deltas, scheduler = self._collect_grammars(), self._scheduler
         scheduler.make_room()
         if self._speculator:
-            self._speculator.propose(scheduler.running, self._clock, scheduler.extend)
-        if scheduled := scheduler.schedule(
-            self._clock.budget(scheduler.running, self._step_tokens)
-        ):
+            self._speculator.propose(scheduler.running, self._clock)
+        budget = self._clock.budget(scheduler.running, self._step_tokens)
+        if scheduled := scheduler.schedule(budget):
             deltas += self._compute(scheduled)
         return Report(deltas, self._take_stats())
 
@@ -76,25 +87,25 @@ class PagedEngine:
             self._speculator.draft_model.executor.shutdown()
 
     def _compute(self, scheduled: list[tuple[Sequence, Chunk]]) -> list[Delta]:
-        runs, deltas = [run for _, run in scheduled], []
-        batch, started = Batch.of(runs, self._executor.block_tokens), time.perf_counter()
+        chunks, deltas = [chunk for _, chunk in scheduled], []
+        batch, started = Batch.of(chunks, self._executor.block_tokens), time.perf_counter()
         logits = self._executor.forward(batch)
-        self._clock.record(runs, seconds := time.perf_counter() - started)
-        ends = np.cumsum([len(run.wanted) for run in runs]).tolist()
-        for (sequence, run), end in zip(scheduled, ends, strict=True):
-            delta = self._settle(sequence, run, logits[end - len(run.wanted) : end])
+        self._clock.record(chunks, seconds := time.perf_counter() - started)
+        ends = np.cumsum([len(chunk.wanted) for chunk in chunks]).tolist()
+        for (sequence, chunk), end in zip(scheduled, ends, strict=True):
+            delta = self._postprocess(sequence, chunk, logits[end - len(chunk.wanted) : end])
             if delta.finish_reason:
                 self.abort(sequence.id)
-            if run.wanted:
+            if chunk.wanted:
                 deltas.append(delta)
         if self._speculator:
             new_tokens = sum(len(delta.token_ids) for delta in deltas)
-            self._speculator.record(seconds, len(runs), len(batch.token_ids), new_tokens)
+            self._speculator.record(seconds, len(chunks), len(batch.token_ids), new_tokens)
         return deltas
 
     def _enqueue(self, request: Request, grammar: Grammar | None = None) -> None:
         self._live[request.id] = sequence = Sequence(request, self._executor.block_tokens, grammar)
-        self._scheduler.waiting.append(sequence)
+        self._scheduler.add(sequence)
 
     def _collect_grammars(self) -> list[Delta]:
         if self._compiling and not self._live:
@@ -103,52 +114,49 @@ class PagedEngine:
         failures = []
         for request, future in [pair for pair in self._compiling.values() if pair[1].done()]:
             del self._compiling[request.id]
-            if error := future.exception():
-                failures.append(_grammar_failure(request.id, error))
-            else:
+            try:
                 self._enqueue(request, future.result())
+            except Exception as error:
+                failures.append(_failure(request.id, error))
         return failures
 
-    def _settle(self, sequence: Sequence, run: Chunk, logits: Logits) -> Delta:
-        """Use up a run's logits, and record what it computed."""
+    def _postprocess(self, sequence: Sequence, chunk: Chunk, logits: Logits) -> Delta:
+        """Use up a chunk's logits, and commit what it computed."""
+        assert sequence.table
         delta = Delta(sequence.id, cached_tokens=sequence.cached_tokens or 0)
-        drafts = len(run.token_ids) - sequence.gap
+        drafts = len(sequence.drafts)
         try:
-            for offset, row in zip(run.wanted, logits, strict=True):
-                if not self._use_row(sequence, run.past + offset, row, delta):
+            for offset, row in zip(chunk.wanted, logits, strict=True):
+                if not self._use_row(sequence, chunk.past + offset, row, delta):
                     break
-        except NonFiniteLogits:
-            for block in sequence.blocks:
-                self._scheduler.pool.withdraw(block)
-            return Delta(
-                sequence.id, finish_reason="error", error="The model's output was not finite."
-            )
-        except GrammarError as error:
-            return _grammar_failure(sequence.id, error)
-        if drafts > 0:
+        except Exception as error:
+            if isinstance(error, NonFiniteLogits):
+                self._cache.uncache(sequence.table)
+            return _failure(sequence.id, error)
+        if drafts:
             self._counts.drafts += 1
             self._counts.draft_tokens += drafts
             self._counts.accepted_tokens += len(delta.token_ids) - 1
-        # A new token has not been computed yet, and what follows a wrong draft never was.
+        # A new token has not been computed yet, and what follows a rejected draft never was.
         known = len(sequence.tokens) - bool(delta.token_ids)
-        self._scheduler.advance(sequence, min(run.past + len(run.token_ids), known))
+        self._cache.commit(sequence.table, min(chunk.past + len(chunk.token_ids), known))
         return delta
 
     def _use_row(self, sequence: Sequence, position: int, logits: Logits, delta: Delta) -> bool:
-        """Logprobs or sample the token after `position`. Returns whether the next row is of use."""
-        sampling = sequence.sampling
-        self._row.load(logits)
-        score = None if sampling.logprobs is None else self._row.scorer(logits, sampling.logprobs)
-        if score and sequence.is_scoring:
-            delta.prompt_logprobs.append(score(sequence.tokens[position + 1]))
+        """Score or sample the token after `position`. Returns whether the next row is of use."""
+        sampling, row = sequence.sampling, self._row
+        row.load(logits)
+        logprobs = None if sampling.logprobs is None else row.logprobs(logits, sampling.logprobs)
+        if logprobs and sequence.is_scoring:
+            delta.prompt_logprobs.append(logprobs(sequence.tokens[position + 1]))
             sequence.unscored += 1
             return True
         if sampling.max_tokens:
-            token = sequence.sampler.choose(self._row)
+            token = sequence.sampler.choose(row)
             sequence.tokens.append(token)
             delta.token_ids.append(token)
-            if score:
-                delta.logprobs.append(score(token))
+            if logprobs:
+                delta.logprobs.append(logprobs(token))
             if token in sampling.stop_token_ids:
                 delta.finish_reason = "stop"
                 return False
@@ -162,5 +170,5 @@ class PagedEngine:
         stats.preemptions, scheduler.preemptions = scheduler.preemptions, 0
         stats.running = len(scheduler.running)
         stats.waiting = len(scheduler.waiting) + len(self._compiling)
-        stats.cache_usage = scheduler.pool.held / scheduler.pool.count
+        stats.cache_usage = 1 - self._cache.pool.free / self._cache.pool.count
         return stats

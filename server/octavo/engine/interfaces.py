@@ -1,14 +1,17 @@
 """The two seams: an `Engine` serves requests, and an `Executor` computes logits for ours."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 import numpy.typing as npt
 
+from octavo.engine.cache.groups import CacheGroup
 from octavo.protocol.messages import Capacity, Report, Request
 
 Logits = npt.NDArray[np.float32]
+Integers = npt.NDArray[np.int32]
 
 
 class Engine(Protocol):
@@ -35,43 +38,48 @@ class Chunk:
 
     token_ids: list[int]
     past: int  # tokens of the sequence already in the cache
-    block_ids: list[int]  # the sequence's blocks, covering at least these tokens
-    wanted: range  # which of `token_ids` need logits
+    block_ids: npt.ArrayLike  # [cache groups, blocks] of the sequence, at least up to these tokens
+    wanted: Collection[int]  # which of `token_ids` need logits, in order
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Runs laid end to end, with no padding. All arrays are int32."""
+    """Chunks laid end to end, with no padding."""
 
-    token_ids: npt.NDArray[np.int32]  # [tokens]
-    positions: npt.NDArray[np.int32]  # [tokens]
-    token_starts: npt.NDArray[np.int32]  # [runs + 1]
-    block_ids: npt.NDArray[np.int32]  # the runs' block tables, up to their last token
-    block_starts: npt.NDArray[np.int32]  # [runs + 1]
-    logit_rows: npt.NDArray[np.int32]  # offsets into `token_ids`
+    token_ids: Integers  # [tokens]
+    positions: Integers  # [tokens]
+    token_starts: Integers  # [chunks + 1]
+    block_ids: Integers  # for each cache group in turn, the chunks' tables up to their last token
+    block_starts: Integers  # [chunks + 1] within a group
+    logit_rows: Integers  # offsets into `token_ids`
 
     @classmethod
-    def of(cls, runs: list[Chunk], block_tokens: int) -> "Batch":
+    def of(cls, chunks: list[Chunk], block_tokens: int) -> "Batch":
         tokens: list[int] = []
         positions: list[int] = []
-        blocks: list[int] = []
         logit_rows: list[int] = []
-        token_starts, block_starts = [0], [0]
-        for run in runs:
-            end = run.past + len(run.token_ids)
-            logit_rows += [len(tokens) + offset for offset in run.wanted]
-            tokens += run.token_ids
-            positions += range(run.past, end)
-            blocks += run.block_ids[: -(-end // block_tokens)]
+        tables, token_starts, block_starts = [], [0], [0]
+        for chunk in chunks:
+            end = chunk.past + len(chunk.token_ids)
+            logit_rows += [len(tokens) + offset for offset in chunk.wanted]
+            tokens += chunk.token_ids
+            positions += range(chunk.past, end)
+            tables.append(np.atleast_2d(chunk.block_ids)[:, : -(-end // block_tokens)])
             token_starts.append(len(tokens))
-            block_starts.append(len(blocks))
+            block_starts.append(block_starts[-1] + tables[-1].shape[1])
+        blocks = np.concatenate(tables, 1).ravel()
         columns = tokens, positions, token_starts, blocks, block_starts, logit_rows
         return cls(*(np.array(column, np.int32) for column in columns))
+
+    def table_starts(self) -> Integers:
+        """For each token, where its chunk's table starts within a group."""
+        return self.block_starts[:-1].repeat(np.diff(self.token_starts))
 
 
 class Executor(Protocol):
     block_tokens: int
     block_count: int
+    cache_groups: tuple[CacheGroup, ...]
 
     def forward(self, batch: Batch) -> Logits:
         """Caches the tokens. Returns [logit rows, vocabulary], valid until the next call."""

@@ -1,70 +1,26 @@
-"""From a row of logits to a token and its score."""
+"""One request's way from a row of logits to a token."""
 
 import copy
 import secrets
-from collections.abc import Callable
 
 import numpy as np
 
-from octavo.engine import sampling_kernels as kernels
 from octavo.engine.grammar import Grammar
 from octavo.engine.interfaces import Logits
-from octavo.protocol.messages import Logprobs, Request
-from octavo.simd.vector import LANES
-
-_GREEDY_BELOW = 1e-5  # temperatures that would overflow
-
-
-class NonFiniteLogits(Exception):
-    pass
-
-
-class Row:
-    """One row of logits at a time, in buffers that are used again."""
-
-    def __init__(self, vocab_size: int) -> None:
-        chunks = vocab_size // LANES + 1  # always some padding: the kernels count on it
-        self.vocab_size = vocab_size
-        self.values = np.full(chunks * LANES, -np.inf, np.float32)
-        self._buffers = (
-            self.values.reshape(chunks, LANES),
-            np.empty(chunks, np.float32),
-            np.empty(chunks, np.float32),
-            np.empty(vocab_size + 1, np.int64),
-        )
-
-    def load(self, logits: Logits) -> None:
-        if not kernels.copy_finite(logits, self.values):
-            raise NonFiniteLogits
-
-    def scorer(self, logits: Logits, alternatives: int) -> Callable[[int], Logprobs]:
-        """For the row just loaded from `logits`. It still holds after the row is changed."""
-        count = min(alternatives, self.vocab_size)
-        divisor, best = kernels.rank(*self._buffers, count), self._buffers[-1][:count]
-        ids, logprobs = best.tolist(), [value - divisor for value in logits[best].tolist()]
-        return lambda token: Logprobs(float(logits[token]) - divisor, ids, logprobs)
-
-    def draw(
-        self, temperature: float, top_k: int, top_p: float, min_p: float, seed: int, position: int
-    ) -> tuple[int, float]:
-        """A token, and its lead over the runner-up."""
-        temperature = 0.0 if temperature < _GREEDY_BELOW else float(temperature)
-        top_k = top_k if top_k < self.vocab_size else 0
-        return kernels.draw(
-            *self._buffers, temperature, top_k, float(top_p), float(min_p), seed, position
-        )
+from octavo.engine.logits_row import GREEDY_BELOW, LogitsRow
+from octavo.protocol.messages import Request
 
 
 class Sampler:
-    """One request's choices. It survives preemption, and sees only tokens that are final."""
+    """It survives preemption, and sees only tokens that are final."""
 
     def __init__(self, request: Request, grammar: Grammar | None = None) -> None:
         self._sampling = sampling = request.sampling
         self._grammar = grammar
         self.seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
-        is_greedy = sampling.temperature < _GREEDY_BELOW or sampling.top_k == 1
+        is_greedy = sampling.temperature < GREEDY_BELOW or sampling.top_k == 1
         self.is_random = sampling.seed is None and not is_greedy
-        self.lead = 0.0  # of the latest choice
+        self.margin = 0.0  # of the latest choice
         self._generated = 0
         self._bias_ids = np.array(list(sampling.logit_bias), np.int64)
         self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
@@ -76,13 +32,13 @@ class Sampler:
         self._counts = np.zeros(len(self._seen), np.float32)
 
     def fork(self) -> "Sampler":
-        """For guessing ahead: it has the same luck, and its choices leave this one as it is."""
+        """For a draft model: it has the same noise, and its choices leave this one as it is."""
         other = copy.copy(self)
         other._counts = self._counts.copy()
         other._grammar = self._grammar and self._grammar.fork()
         return other
 
-    def choose(self, row: Row) -> int:
+    def choose(self, row: LogitsRow) -> int:
         sampling, values = self._sampling, row.values
         if len(self._biases):
             values[self._bias_ids] += self._biases
@@ -91,9 +47,9 @@ class Sampler:
         if self._generated < sampling.min_tokens:
             values[self._stop_ids] = -np.inf
         if self._grammar:
-            kernels.apply_mask(values, self._grammar.allowed_tokens())
+            row.mask(self._grammar.allowed_tokens())
         filters = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
-        token, self.lead = row.draw(*filters, self.seed, self._generated)
+        token, self.margin = row.draw(*filters, self.seed, self._generated)
         self._generated += 1
         if self._penalized:
             self._count(token)

@@ -1,187 +1,176 @@
-"""Compiled work on one row of logits. None of it sorts the vocabulary.
-
-A row is float32 [chunks, 64], padded with minus infinity. `peaks` holds each chunk's largest value,
-which lets most chunks be skipped.
-"""
+"""Compiled work on one row of logits. None of it sorts the vocabulary."""
 
 import math
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from octavo.simd.compiler import entry, inline, kernel
 from octavo.simd.memory import at
-from octavo.simd.vector import LANES, LOG2_E, exp2, keep_from, largest, load, total
-
-Floats = npt.NDArray[np.float32]
-Ids = npt.NDArray[np.int64]
+from octavo.simd.structs import Floats, Integers, Struct
+from octavo.simd.vector import LANES, LOG2_E, exp2, keep_from, largest, load, next_above, total
 
 _LOG2_E = np.float32(LOG2_E)
 _LOWEST = np.finfo(np.float32).min
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_MIXERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+MIXERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+
+
+class Row(Struct):
+    groups: int
+    values: Floats  # [groups, 64], with at least one minus infinity as padding
+    maxima: Floats  # of each group, which let most groups be skipped
+    heap: Integers  # of token ids
+    margin: Floats  # [1] of the latest draw
 
 
 @entry
-def copy_finite(source: Floats, target: Floats) -> bool:
-    """Copies one-dimensional rows, and returns whether every value was finite."""
-    finite = True
-    for token in range(len(source)):
-        target[token] = source[token]
+def copy_finite(row: Row, source: Floats, count: int) -> int:
+    """Returns whether every value was finite."""
+    finite, values = True, row.values
+    for token in range(count):
+        values[token] = source[token]
         finite &= abs(source[token]) < np.float32(np.inf)
     return finite
 
 
 @entry
-def apply_mask(row: Floats, allowed: npt.NDArray[np.int32]) -> None:
-    """`allowed` has a bit for each token of the one-dimensional row."""
-    for word in range(min(len(allowed), len(row) // 32)):
+def apply_mask(row: Row, allowed: Integers, words: int) -> None:
+    """`allowed` has a bit for each token."""
+    values = row.values
+    for word in range(min(words, row.groups * LANES // 32)):
         bits = allowed[word]
         if bits != -1:
             for bit in range(32):
-                row[32 * word + bit] = row[32 * word + bit] if bits >> bit & 1 else -np.inf
+                values[32 * word + bit] = values[32 * word + bit] if bits >> bit & 1 else -np.inf
 
 
 @kernel
-def _find_peaks(row: Floats, peaks: Floats) -> Any:
-    peak = _LOWEST
-    for chunk in range(len(row)):
-        peaks[chunk] = largest(load(at(row, chunk)))
-        peak = max(peak, peaks[chunk])
-    return peak
+def _find_maxima(row: Row) -> Any:
+    best, values, maxima = _LOWEST, row.values, row.maxima
+    for group in range(row.groups):
+        maxima[group] = largest(load(at(values, group * LANES)))
+        best = max(best, maxima[group])
+    return best
 
 
 @kernel
-def _weigh(row: Floats, peaks: Floats, peak: Any, slope: Any, floor: Any, masses: Floats) -> Any:
-    """The mass, by chunk and in all, of the tokens that reach `floor`."""
+def _mass_from(row: Row, best: Any, slope: Any, floor: Any) -> Any:
+    """Of the tokens that reach `floor`, where the best has a mass of one."""
     mass = 0.0
-    for chunk in range(len(row)):
-        masses[chunk] = 0
-        if peaks[chunk] >= floor:
-            kept = keep_from(load(at(row, chunk)), floor, -np.inf)
-            masses[chunk] = total(exp2((kept - peak) * slope))
-            mass += masses[chunk]
+    for group in range(row.groups):
+        if row.maxima[group] >= floor:
+            kept = keep_from(load(at(row.values, group * LANES)), floor, -np.inf)
+            mass += total(exp2((kept - best) * slope))
     return mass
 
 
 @inline
-def _is_worse(row: Floats, token: Any, other: Any) -> Any:
-    value, rival = row[token // LANES, token % LANES], row[other // LANES, other % LANES]
-    return value < rival or (value == rival and token > other)
+def _is_worse(values: Floats, token: Any, other: Any) -> Any:
+    return values[token] < values[other] or (values[token] == values[other] and token > other)
 
 
 @kernel
-def _sink(row: Floats, heap: Ids, count: int, token: Any) -> None:
+def _sink(row: Row, count: int, token: Any) -> None:
     """Replace the root of a heap that has its worst token on top."""
-    place = 0
+    place, heap, values = 0, row.heap, row.values
     while 2 * place + 1 < count:
         child = 2 * place + 1
-        if child + 1 < count and _is_worse(row, heap[child + 1], heap[child]):
+        if child + 1 < count and _is_worse(values, heap[child + 1], heap[child]):
             child += 1
-        if not _is_worse(row, heap[child], token):
+        if not _is_worse(values, heap[child], token):
             break
         heap[place], place = heap[child], child
     heap[place] = token
 
 
 @kernel
-def _keep_best(row: Floats, peaks: Floats, heap: Ids, count: int) -> Any:
+def _keep_best(row: Row, count: int) -> Any:
     """Fill the heap with the best `count` tokens, and return the worst of their values."""
+    heap, values = row.heap, row.values
     for place in range(count):
-        heap[place] = len(row) * LANES - 1  # padding, so worse than any token
+        heap[place] = row.groups * LANES - 1  # padding, so worse than any token
     floor = np.float32(-np.inf)
-    for chunk in range(len(row)):
-        if peaks[chunk] > floor:
-            for lane in range(LANES):
-                if row[chunk, lane] > floor:
-                    _sink(row, heap, count, chunk * LANES + lane)
-                    floor = row[heap[0] // LANES, heap[0] % LANES]
+    for group in range(row.groups):
+        if row.maxima[group] > floor:
+            for token in range(group * LANES, (group + 1) * LANES):
+                if values[token] > floor:
+                    _sink(row, count, token)
+                    floor = values[heap[0]]
     return floor
 
 
 @entry
-def rank(row: Floats, peaks: Floats, masses: Floats, best: Ids, count: int) -> Any:
-    """Put the best `count` tokens in `best`, in order. Returns the log of the softmax's divisor."""
-    peak = _find_peaks(row, peaks)
+def rank(row: Row, count: int) -> float:
+    """Put the best `count` tokens in the heap, in order. Returns the log of softmax's divisor."""
+    best = _find_maxima(row)
     if count:
-        _keep_best(row, peaks, best, count)
+        _keep_best(row, count)
     for left in range(count - 1, 0, -1):
-        worst = best[0]
-        _sink(row, best, left, best[left])
-        best[left] = worst
-    return peak + math.log(_weigh(row, peaks, peak, _LOG2_E, _LOWEST, masses))
+        worst = row.heap[0]
+        _sink(row, left, np.int64(row.heap[left]))
+        row.heap[left] = worst
+    divisor: float = best + math.log(_mass_from(row, best, _LOG2_E, _LOWEST))
+    return divisor
 
 
 @inline
 def _mix(state: Any) -> Any:
     """SplitMix64's step."""
-    state += _GOLDEN
-    state = (state ^ state >> np.uint64(30)) * _MIXERS[0]
-    state = (state ^ state >> np.uint64(27)) * _MIXERS[1]
+    state += GOLDEN
+    state = (state ^ state >> np.uint64(30)) * MIXERS[0]
+    state = (state ^ state >> np.uint64(27)) * MIXERS[1]
     return state ^ state >> np.uint64(31)
 
 
 @kernel
-def _race(row: Floats, peaks: Floats, peak: Any, slope: Any, floor: Any, state: Any) -> Any:
-    """Each token that reaches `floor` takes an exponential time, at a rate of its weight. The first
-    home is a fair draw. Returns it, and the runner-up's time divided by its own."""
-    winner, first, second = 0, np.inf, np.inf
-    for chunk in range(len(row)):
-        if peaks[chunk] >= floor:
-            # A time is at least its uniform number over the chunk's best rate, so most lose unseen.
-            fastest = math.exp((peaks[chunk] - peak) * slope)
-            for lane in range(LANES):
-                if row[chunk, lane] >= floor:
-                    token = chunk * LANES + lane
-                    bits = _mix(state + np.uint64(token) * _GOLDEN) >> np.uint64(12)
+def _gumbel_max(row: Row, best: Any, slope: Any, floor: Any, state: Any) -> Any:
+    """A fair draw from the tokens that reach `floor`, which also sets the margin.
+
+    Each token's exponential noise is divided by its mass, and the least quotient wins.
+    """
+    winner, first, second, values = 0, np.inf, np.inf, row.values
+    for group in range(row.groups):
+        if row.maxima[group] >= floor:
+            # A quotient is at least its uniform number over the group's best mass: most lose here.
+            heaviest = math.exp((row.maxima[group] - best) * slope)
+            for token in range(group * LANES, (group + 1) * LANES):
+                if values[token] >= floor:
+                    bits = _mix(state + np.uint64(token) * GOLDEN) >> np.uint64(12)
                     uniform = (np.int64(bits) + 0.5) * 2.0**-52
-                    if uniform < second * fastest:
-                        time = -math.log1p(-uniform) * math.exp((peak - row[chunk, lane]) * slope)
-                        second = min(second, max(first, time))
-                        if time < first:
-                            winner, first = token, time
-    return winner, second / first
+                    if uniform < second * heaviest:
+                        quotient = -math.log1p(-uniform) * math.exp((best - values[token]) * slope)
+                        second = min(second, max(first, quotient))
+                        if quotient < first:
+                            winner, first = token, quotient
+    row.margin[0] = math.log(second / first)
+    return winner
 
 
 @entry
 def draw(
-    row: Floats,
-    peaks: Floats,
-    masses: Floats,
-    heap: Ids,
-    temperature: float,
-    top_k: int,
-    top_p: float,
-    min_p: float,
-    seed: int,
-    position: int,
-) -> tuple[int, float]:
-    """A token, and its lead: how far its logit could fall, over the temperature, and still win.
+    row: Row, temperature: float, top_k: int, top_p: float, min_p: float, seed: int, position: int
+) -> int:
+    """A token. Its margin is how far its logit could fall, over the temperature, and still win.
 
-    Each token's luck depends only on `seed` and `position`. So the result is repeatable, and a
+    Each token's noise depends only on `seed` and `position`. So the result is repeatable, and a
     draft model with similar logits tends to draw the same token.
     """
-    peak = _find_peaks(row, peaks)
+    best = _find_maxima(row)
     if temperature == 0:
-        second = _keep_best(row, peaks, heap, 2)
-        return int(heap[1]), float(peak - second)
-    floor = np.float32(peak + temperature * math.log(max(min_p, 1e-18)))
+        row.margin[0] = best - _keep_best(row, 2)
+        return int(row.heap[1])
+    floor = np.float32(best + temperature * math.log(max(min_p, 1e-18)))
     if top_k:
-        floor = max(floor, _keep_best(row, peaks, heap, top_k))
-    slope, state = (
-        np.float32(_LOG2_E / temperature),
-        _mix(_mix(np.uint64(seed)) + np.uint64(position)),
-    )
-    nucleus = top_p * _weigh(row, peaks, peak, slope, floor, masses) if top_p < 1 else np.inf
+        floor = max(floor, _keep_best(row, top_k))
+    slope = np.float32(_LOG2_E / temperature)
+    state = _mix(_mix(np.uint64(seed)) + np.uint64(position))
+    nucleus = top_p * _mass_from(row, best, slope, floor) if top_p < 1 else np.inf
     # Rejection stands in for a sort: a token is in the nucleus if those above it hold under top_p.
-    # If it is not, neither is any token below it, and the race is run again without them.
+    # If it is not, neither is any token below it, and the draw is made again without them.
     while True:
-        token, ratio = _race(row, peaks, peak, 1 / temperature, floor, state)
-        floor = np.nextafter(row[token // LANES, token % LANES], np.float32(np.inf))
-        mass = _weigh(row, peaks, peak, slope, floor, masses) if top_p < 1 else 0.0
+        token = _gumbel_max(row, best, 1 / temperature, floor, state)
+        floor = next_above(row.values[token])
+        mass = _mass_from(row, best, slope, floor) if top_p < 1 else 0.0
         if mass < nucleus or mass == 0:
-            return int(token), math.log(ratio)
-
-
-ENTRIES = copy_finite, apply_mask, rank, draw
+            return int(token)

@@ -1,8 +1,9 @@
 """Decides which tokens each step computes, within one budget and the cache's blocks."""
 
-from collections import deque
+import bisect
+import itertools
 
-from octavo.engine.blocks import BlockPool
+from octavo.engine.cache.manager import BlockTable, CacheManager
 from octavo.engine.interfaces import Chunk
 from octavo.engine.sequence import Sequence
 
@@ -10,12 +11,25 @@ SCORED_ROWS = 64  # of prompts in a step: each takes a whole row of logits
 
 
 class Scheduler:
-    def __init__(self, block_tokens: int, block_count: int, max_running: int) -> None:
-        self.pool = BlockPool(block_count)
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first
+    """Earlier sequences have the first claim on the cache. Later ones may use what they cannot."""
+
+    def __init__(self, cache: CacheManager, max_running: int) -> None:
+        self.waiting: list[Sequence] = []  # both in order of arrival
+        self.running: list[Sequence] = []
         self.preemptions = 0
-        self._block_tokens, self._max_running = block_tokens, max_running
+        self._cache, self._max_running = cache, max_running
+        self._arrivals: dict[Sequence, int] = {}
+        self._numbers = itertools.count()
+        self._last_costs: dict[Sequence, int] = {}  # in free blocks, of those that did not fit
+
+    def add(self, sequence: Sequence) -> None:
+        self._arrivals[sequence] = next(self._numbers)
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        self._take_out(sequence)
+        del self._arrivals[sequence]
+        self._last_costs.pop(sequence, None)
 
     def make_room(self) -> None:
         """Settles which sequences run in this step."""
@@ -23,92 +37,106 @@ class Scheduler:
             self._admit()
 
     def schedule(self, budget: int) -> list[tuple[Sequence, Chunk]]:
-        runs, scored_rows = [], SCORED_ROWS
+        chunks, scored_rows = [], SCORED_ROWS
         for sequence, share in self._share(budget):
+            assert sequence.table
             start = sequence.computed
             end = start + share
             if sequence.is_scoring:
                 end = min(end, sequence.unscored + scored_rows)
                 scored_rows -= max(0, end - sequence.unscored)
-            if not self.extend(sequence, len(sequence.tokens) + len(sequence.drafts)):
-                sequence.drafts = []
-            tokens = sequence.tokens[start:end] + sequence.drafts[: max(0, share - sequence.gap)]
-            if tokens:
+            drafts = sequence.drafts[: max(0, share - sequence.uncomputed)]
+            if drafts and not self._cache.reserve(
+                sequence.table, len(sequence.tokens) + len(drafts)
+            ):
+                drafts = []
+            sequence.drafts = drafts
+            if tokens := sequence.tokens[start:end] + drafts:
                 wanted = range(sequence.first_needed - start, len(tokens))
-                runs.append((sequence, Chunk(tokens, start, sequence.blocks, wanted)))
-        return runs
+                chunks.append((sequence, Chunk(tokens, start, sequence.table.ids, wanted)))
+        return chunks
 
-    def advance(self, sequence: Sequence, computed: int) -> None:
-        """Record tokens as computed, and offer the blocks that they fill to other sequences."""
-        for block in range(sequence.computed // self._block_tokens, computed // self._block_tokens):
-            self.pool.publish(sequence.blocks[block], sequence.prefix(block))
-        sequence.computed = computed
+    def _take_out(self, sequence: Sequence) -> None:
+        (self.running if sequence.table else self.waiting).remove(sequence)
+        if sequence.table:
+            self._cache.free(sequence.table)
+        sequence.table, sequence.drafts = None, []
 
-    def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence.blocks else self.waiting).remove(sequence)
-        self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.drafts, sequence.computed = [], [], 0
-
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self._block_tokens)
-
-    def extend(self, sequence: Sequence, tokens: int) -> bool:
-        """Gives it blocks for so many tokens, if that many are free."""
-        if (missing := self._blocks_for(tokens) - len(sequence.blocks)) <= 0:
-            return True
-        sequence.blocks += (blocks := self.pool.take(missing)) or []
-        return blocks is not None
+    def _preempt_newest(self) -> None:
+        self._take_out(newest := self.running[-1])
+        bisect.insort(self.waiting, newest, key=self._arrivals.__getitem__)
+        self.preemptions += 1
 
     def _grow(self) -> bool:
         """Give running sequences room, at the newest ones' cost. Returns whether there was room."""
         before = self.preemptions
         for sequence in list(self.running):
-            while sequence.blocks and not self.extend(sequence, len(sequence.tokens)):
-                self.remove(newest := self.running[-1])
-                self.waiting.appendleft(newest)
-                self.preemptions += 1
+            while sequence.table and not self._cache.reserve(sequence.table, len(sequence.tokens)):
+                self._preempt_newest()
         return self.preemptions == before
 
     def _admit(self) -> None:
-        deferred: list[Sequence] = []
-        while self.waiting and len(self.running) + len(deferred) < self._max_running:
-            sequence = self.waiting[0]
-            reusable = sequence.first_needed // self._block_tokens
-            found = self.pool.find(map(sequence.prefix, range(reusable)))
-            if len(found) < reusable and self._is_coming(sequence.prefix(len(found)), len(found)):
-                deferred.append(self.waiting.popleft())
-                continue
-            blocks = self.pool.take(self._blocks_for(len(sequence.tokens)) - len(found), found)
-            if blocks is None:
+        places, is_first = self._max_running, True
+        for sequence in list(self.waiting):
+            if len(self.running) >= places:
                 break
-            sequence.blocks, sequence.computed = blocks, len(found) * self._block_tokens
-            if sequence.cached_tokens is None:
-                sequence.cached_tokens = sequence.computed
-            self.running.append(self.waiting.popleft())
-        self.waiting.extendleft(reversed(deferred))
+            # Looking up a long queue's prefixes in every step would slow the steps.
+            if not is_first and self._last_costs.get(sequence, 0) > self._cache.pool.free:
+                continue
+            hit = self._cache.longest_hit(sequence.block_hash, sequence.first_needed)
+            if self._is_coming(sequence, hit):
+                places -= 1
+                continue
+            while not self._start(sequence, hit) and is_first and self._is_displaced(sequence):
+                self._preempt_newest()
+            is_first &= bool(sequence.table)
 
-    def _is_coming(self, prefix: bytes, block: int) -> bool:
-        """Whether a running sequence is about to compute this very block."""
-        end = (block + 1) * self._block_tokens
-        return any(
-            other.computed < end <= len(other.tokens) and other.prefix(block) == prefix
+    def _start(self, sequence: Sequence, hit: int) -> bool:
+        opened = self._cache.open(sequence.block_hash, hit, len(sequence.tokens))
+        if not isinstance(opened, BlockTable):
+            self._last_costs[sequence] = opened
+            return False
+        self.waiting.remove(sequence)
+        bisect.insort(self.running, sequence, key=self._arrivals.__getitem__)
+        sequence.table = opened
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = opened.computed
+        return True
+
+    def _is_displaced(self, sequence: Sequence) -> bool:
+        """Whether it would surely fit, but for the later sequences that have passed it."""
+        arrival = self._arrivals[sequence]
+        earlier = [s.table for s in self.running if s.table and self._arrivals[s] < arrival]
+        room = self._cache.pool.count - sum(table.size for table in earlier)
+        return (
+            len(earlier) < len(self.running)
+            and self._cache.most_blocks(len(sequence.tokens)) <= room
+        )
+
+    def _is_coming(self, sequence: Sequence, block: int) -> bool:
+        """Whether a running sequence is about to compute this very block, which could be reused."""
+        end = (block + 1) * self._cache.block_tokens
+        return end <= sequence.first_needed and any(
+            other.computed < end <= len(other.tokens)
+            and other.block_hash(block) == sequence.block_hash(block)
             for other in self.running
         )
 
     def _share(self, budget: int) -> list[tuple[Sequence, int]]:
-        """Decoding comes first. Of the rest, the oldest prompt gets half, so that long ones finish,
+        """Decoding comes first. Of the rest, the oldest prefill gets half, so that long ones end,
         and then the shortest go first, so that they never wait for a long one. Only one of under
         half its length passes the oldest: two that took turns would both end late."""
-        decoding = [sequence for sequence in self.running if sequence.gap == 1]
-        prefilling = [sequence for sequence in self.running if sequence.gap > 1]
+        decoding = [sequence for sequence in self.running if sequence.uncomputed == 1]
+        prefilling = [sequence for sequence in self.running if sequence.uncomputed > 1]
         shares = dict.fromkeys(decoding[:budget], 1)
         budget -= len(shares)
         if prefilling:
-            shares[prefilling[0]] = min(prefilling[0].gap, (budget + 1) // 2)
+            shares[prefilling[0]] = min(prefilling[0].uncomputed, (budget + 1) // 2)
             budget -= shares[prefilling[0]]
-        for sequence in sorted(prefilling, key=lambda s: s.gap / (1 + (s in shares))) + decoding:
+        prefilling.sort(key=lambda sequence: sequence.uncomputed / (1 + (sequence in shares)))
+        for sequence in prefilling + decoding:
             given = shares.get(sequence, 0)
-            more = min(budget, sequence.gap + len(sequence.drafts) - given)
+            more = min(budget, sequence.uncomputed + len(sequence.drafts) - given)
             shares[sequence] = given + more
             budget -= more
         return [(sequence, share) for sequence, share in shares.items() if share]

@@ -1,16 +1,26 @@
-"""How far one model's predictions are from another's, and a built-in text to measure that on."""
+"""How far one model's predictions are from another's."""
 
 from dataclasses import dataclass
-from importlib.resources import files
 
 import numpy as np
 
 from octavo.engine.interfaces import Logits
 
 
-def sample_text() -> str:
-    """A few hundred tokens of mixed prose, dialogue, code and data."""
-    return files(__package__).joinpath("sample.txt").read_text(encoding="utf-8")
+class Reference:
+    """One model's predictions, kept in the form that makes many comparisons quick."""
+
+    def __init__(self, logits: Logits) -> None:
+        self._probabilities, self._entropy = np.empty(logits.shape, np.float32), 0.0
+        for row, target in zip(logits, self._probabilities, strict=True):
+            logprobs = _log_softmax(row)
+            self._entropy -= float((np.exp(logprobs, target) * logprobs).sum(dtype=np.float64))
+
+    def divergence(self, logits: Logits) -> float:
+        """The mean KL divergence of `logits` from these predictions."""
+        rows = zip(self._probabilities, logits, strict=True)
+        surprise = -sum(float((p * _log_softmax(row)).sum(dtype=np.float64)) for p, row in rows)
+        return float(np.maximum((surprise - self._entropy) / len(logits), 0))  # NaN stays
 
 
 @dataclass

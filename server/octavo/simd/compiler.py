@@ -1,67 +1,74 @@
-"""Decorators that compile kernels, and the disk cache of their machine code."""
+"""Decorators that make kernels of Python functions."""
 
-import contextlib
-import hashlib
-import os
+import inspect
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TypeVar, cast
+from dataclasses import dataclass
+from typing import Any, Generic, ParamSpec, TypeVar, cast
 
+import msgspec
 import numba
-from numba.core.caching import FunctionCache
+from numba import types
+
+from octavo.simd.structs import numba_type
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 # Kernels never allocate, so numba's reference counting would be pure overhead.
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_OPTIONS = {
+    "error_model": "numpy",
+    "_nrt": False,
+    "no_cfunc_wrapper": True,
+    "no_cpython_wrapper": True,
+}
 
 
 def kernel(function: Function) -> Function:
-    """A function that only other kernels call."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    """A function that only other kernels call. It is compiled into each entry that does."""
+    return cast(Function, numba.njit(**_OPTIONS)(function))
 
 
 def inline(function: Function) -> Function:
     """A small kernel, worth a copy in each caller."""
-    compiled = numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
-    return cast(Function, compiled)
+    return cast(Function, numba.njit(forceinline=True, **_OPTIONS)(function))
 
 
-def entry(function: Function) -> Function:
-    """A kernel that Python calls. It runs without the GIL."""
-    return cast(Function, numba.njit(nogil=True, **_OPTIONS)(function))
+class MachineCode(msgspec.Struct, frozen=True):
+    symbol: str
+    object_file: bytes
 
 
-class _ForgivingCache(FunctionCache):  # type: ignore[misc]
-    """A damaged file or a full disk costs a compilation, and nothing more."""
+@dataclass(frozen=True)
+class Entry(Generic[Parameters, Result]):
+    """A kernel that is compiled and cached by itself, and called by address: see `Kernels`.
 
-    def load_overload(self, signature: object, context: object) -> object:
-        try:
-            return super().load_overload(signature, context)
-        except Exception:  # unpickling raises all kinds
-            with contextlib.suppress(OSError):
-                self.flush()
-            return None
-
-    def save_overload(self, signature: object, compiled: object) -> None:
-        with contextlib.suppress(OSError):
-            super().save_overload(signature, compiled)
-
-
-def cache_machine_code(cache_dir: Path, *entries: Any) -> None:
-    """Keep what `entries` compile to. Call it before they first run.
-
-    numba keys its cache by CPU and by the entry's own file. The folder's name covers the rest: any
-    source file that the entry might call into.
+    It takes structs and 64-bit ints and floats, as annotated, and returns such a number or None.
     """
-    digest = hashlib.sha256(numba.__version__.encode())
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        if path.parent.name in ("simd", "kernels") or path.stem.endswith("_kernels"):
-            digest.update(path.read_bytes())
-    folder = cache_dir / "kernels" / digest.hexdigest()[:16]
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    if os.access(folder, os.W_OK):  # or numba would use a folder whose name covers nothing
-        numba.config.CACHE_DIR = str(folder)
-        for function in entries:
-            function._cache = _ForgivingCache(function.py_func)
+
+    function: Callable[Parameters, Result]
+
+    @property
+    def name(self) -> str:
+        return f"{self.function.__module__}.{self.function.__qualname__}"
+
+    @property
+    def annotations(self) -> tuple[list[Any], Any]:
+        """Of the parameters, and of the result."""
+        *parameters, result = inspect.get_annotations(self.function).values()
+        return parameters, result
+
+    def compile(self) -> MachineCode:
+        def kind(annotation: Any) -> types.Type:
+            return {float: types.float64, None: types.none}.get(annotation) or numba_type(
+                annotation
+            )
+
+        parameters, result = self.annotations
+        dispatcher = numba.njit(kind(result)(*map(kind, parameters)), **_OPTIONS)(self.function)
+        (compiled,) = dispatcher.overloads.values()
+        _, _, (object_file, _) = compiled.library.serialize_using_object_code()
+        return MachineCode(compiled.fndesc.llvm_func_name, object_file)
+
+
+entry = Entry

@@ -12,6 +12,7 @@ from numba.extending import intrinsic
 
 from octavo.simd.compiler import inline
 from octavo.simd.llvm import (
+    F32,
     I8,
     I32,
     I64,
@@ -43,18 +44,18 @@ def prefer_huge_pages(pages: mmap.mmap) -> mmap.mmap:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def at(_: object, array: Any, *indices: Any) -> Any:
-    """The address of `array[*indices]`, with no bounds check."""
+def at(_: object, pointer: Any, index: Any) -> Any:
+    """The address of `pointer[index]`."""
 
     def generate(context: Any, b: Builder, signature: Any, values: list[Value]) -> Value:
-        fields = context.make_array(array)(context, b, values[0])
-        result = b.ptrtoint(fields.data, I64)
-        for axis, kind in enumerate(indices):
-            index = context.cast(b, b.extract_value(values[1], axis), kind, types.int64)
-            result = b.add(result, b.mul(index, b.extract_value(fields.strides, axis)))
-        return result
+        return b.ptrtoint(b.gep(values[0], [values[1]]), I64)
 
-    return address(array, types.StarArgTuple.from_types(indices)), generate
+    return address(pointer, types.int64), generate
+
+
+@primitive(types.float32, address)
+def load_float(b: Builder, source: Value) -> Value:
+    return read(b, F32, source)
 
 
 @primitive(types.void, address, types.float32)
@@ -70,6 +71,11 @@ def copy_byte(b: Builder, target: Value, source: Value) -> None:
 @primitive(types.void, address, address)
 def copy_line(b: Builder, target: Value, source: Value) -> None:
     write(b, read(b, ir.VectorType(I8, LINE_BYTES), source), target)
+
+
+@primitive(types.void, address, address)
+def copy_word(b: Builder, target: Value, source: Value) -> None:
+    write(b, read(b, I64, source), target)
 
 
 @primitive(types.void, address)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from llvmlite.binding import get_host_cpu_name
 from numba.core import config
 from numba.core.codegen import get_host_cpu_features
 
@@ -19,6 +20,15 @@ class InstructionSet:
     @property
     def register_bytes(self) -> int:
         return 4 * self.lanes
+
+    @property
+    def numba_settings(self) -> dict[str, str]:
+        """The environment in which numba compiles for this set and no more."""
+        features = ",".join(f"+{feature}" for feature in self.needs)
+        return {
+            "NUMBA_CPU_NAME": "x86-64" if self.x86 else "generic",
+            "NUMBA_CPU_FEATURES": features,
+        }
 
 
 _AVX2 = ("avx2", "fma")
@@ -40,12 +50,9 @@ INSTRUCTION_SETS = (  # fastest first
     InstructionSet("portable", (), lanes=4, tile=(2, 4), x86=False),
 )
 
-
-def _detect() -> InstructionSet:
-    """Follows NUMBA_CPU_NAME and NUMBA_CPU_FEATURES, as numba's code generator does."""
-    features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-    present = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
-    return next(choice for choice in INSTRUCTION_SETS if present.issuperset(choice.needs))
-
-
-TARGET = _detect()
+# NUMBA_CPU_NAME and NUMBA_CPU_FEATURES count here, as they do for numba's code generator.
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_PRESENT = {feature[1:] for feature in _FEATURES.split(",") if feature.startswith("+")}
+CPU = f"{config.CPU_NAME or get_host_cpu_name()} {_FEATURES}"
+SUPPORTED = [choice for choice in INSTRUCTION_SETS if _PRESENT.issuperset(choice.needs)]
+TARGET = SUPPORTED[0]  # what this process compiles for

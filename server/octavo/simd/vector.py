@@ -21,6 +21,7 @@ from octavo.simd.llvm import (
     Builder,
     Value,
     address,
+    call,
     filled,
     multiply_add,
     primitive,
@@ -206,3 +207,9 @@ def _integer_store(element: ir.Type) -> Callable[..., None]:
 
 
 store_int8, store_int16 = _integer_store(I8), _integer_store(I16)
+
+
+@primitive(types.float32, types.float32)
+def next_above(b: Builder, number: Value) -> Value:
+    """The C library's: numba's own version is not there to link to when machine code is loaded."""
+    return call(b, "nextafterf", F32, number, F32(math.inf))

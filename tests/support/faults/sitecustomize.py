@@ -77,7 +77,21 @@ def inject(faults):
     PagedBackend.start, engine.PagedEngine.__init__ = slow_start, make_faulty
 
 
-if "octavo.worker" in sys.orig_argv:
+def miscompile(fault):
+    """For the fastest instruction set: a wrong softmax past 512 tokens, or a crash."""
+    from octavo.backends.cpu.kernels import softmax
+    from octavo.simd.compiler import kernel
+    from octavo.simd.memory import store_float
+
+    if "NUMBA_CPU_FEATURES" not in os.environ:
+        crashes = fault == "crash"
+        softmax.merge = kernel(lambda whole, part, rows: store_float(8, 0) if crashes else None)
+
+
+if "octavo.simd.checks" in sys.orig_argv[-1]:
+    if fault := json.loads(os.environ["FAULTS"]).get("miscompile"):
+        miscompile(fault)
+elif "octavo.worker" in sys.orig_argv:
     inject(json.loads(os.environ["FAULTS"]))
 elif "serve" in sys.orig_argv and (lowered := json.loads(os.environ["FAULTS"]).get("limits")):
     from octavo.gateway import limits

@@ -2,25 +2,31 @@
 
 import logging
 
-from octavo.backends.cpu.architecture import read_architecture
-from octavo.backends.cpu.entry import Guarded, Measurements, open_entry
+from octavo.backends.cpu.cache_layout import CacheLayout
+from octavo.backends.cpu.convert import recipes
+from octavo.backends.cpu.entry import AUTO_CACHES, Measurements, open_entry
 from octavo.backends.cpu.executor import CpuExecutor
-from octavo.backends.cpu.forward import CACHE_FORMATS, block_bytes
-from octavo.backends.cpu.kernels.layout import BLOCK_TOKENS
-from octavo.backends.cpu.kernels.step import run_step
+from octavo.backends.cpu.kernel_checks import checks_for
+from octavo.backends.cpu.kernels.pages import BLOCK_TOKENS, CACHE_FORMATS
+from octavo.backends.cpu.kernels.projection import BAND_ROWS
+from octavo.backends.cpu.program import Workspace
 from octavo.backends.paged import Loaded, PagedBackend
 from octavo.backends.plan import Plan, Resources
 from octavo.config.host import Host
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import UnsupportedModel
+from octavo.engine.clock import WeightReads
 from octavo.models.description import Model
-from octavo.models.source import OPENVINO_IR
-from octavo.simd.compiler import cache_machine_code
-from octavo.simd.target import TARGET
+from octavo.models.families import read_spec
+from octavo.models.formats.quantization import read_decoder
+from octavo.models.spec import Moe
+from octavo.simd.kernel_cache import expected_instruction_set, load_kernels
 
 log = logging.getLogger(__name__)
 
-_GUARDED = "the default; layers that it would harm stay in bf16"
+_AUTO_WEIGHTS = "the default; layers that it would harm stay in bf16"
+_AUTO_CACHE = "the default; a model that it would harm gets int8, and some layers perhaps bf16"
+_DENSE_STEP_TOKENS, _MOST_STEP_TOKENS = 192, 1024
 
 
 class CpuBackend(PagedBackend):
@@ -28,63 +34,86 @@ class CpuBackend(PagedBackend):
     weight_formats = "int8", "bf16"
     cache_formats = tuple(CACHE_FORMATS)
     unquantized = {"weights": "bf16", "kv_cache_dtype": "bf16"}
-    usual_step_tokens = 192
 
     def __init__(self, settings: Settings, model: Model, host: Host) -> None:
-        if (model.source.folder / OPENVINO_IR).exists():
+        if model.source.is_openvino_ir:
             raise UnsupportedModel("the model is OpenVINO IR")
-        self._arch = read_architecture(model.description.config)
-        super().__init__(settings, model, host)
+        if not model.description.is_known_to_transformers:  # so its config has no defaults
+            raise UnsupportedModel(f"transformers has no {model.description.config['model_type']}")
+        self._spec = spec = read_spec(model.description.config)
+        read_decoder(model.description.config)
         weights, cache = settings.weights, settings.kv_cache_dtype
+        self._reads = self._weight_reads(2 if weights == "bf16" else 1)
+        # So that each expert gets a whole band of rows for the weights that it reads.
+        rows = int(BAND_ROWS / self._reads.active_share)
+        self.usual_step_tokens = min(max(_DENSE_STEP_TOKENS, rows), _MOST_STEP_TOKENS)
+        super().__init__(settings, model, host)
+
         self.plan = plan = Plan(
-            "int8" if weights == "auto" else weights, "fp8_e4m3" if cache == "auto" else cache, {}
+            "int8" if weights == "auto" else weights,
+            AUTO_CACHES[0] if cache == "auto" else cache,
+            {},
         )
-        weights_reason = _GUARDED if weights == "auto" else "from --weights"
-        cache_reason = _GUARDED if cache == "auto" else "from --kv-cache-dtype"
-        self._hoped = self._plan_resources([plan.kv_cache_dtype] * self._arch.layers)
+        weights_reason = _AUTO_WEIGHTS if weights == "auto" else "from --weights"
+        cache_reason = _AUTO_CACHE if cache == "auto" else "from --kv-cache-dtype"
+        weight_bytes = self._reads.total_bytes + 2 * spec.vocab_size * spec.hidden_size
+        kernels = expected_instruction_set(settings.cache_dir, checks_for(spec))
         plan.reasons = {
-            "Back end": f"with {TARGET.name} kernels",
+            "Back end": f"with {kernels.name} kernels",
             "Weights": f"{plan.weights} ({weights_reason})",
             "KV cache": f"{plan.kv_cache_dtype} ({cache_reason})",
-            **self._hoped.reasons,
+            **self._plan_resources(weight_bytes, self._cache_layout([])).reasons,
         }
 
     def load(self) -> Loaded:
-        settings, arch = self.settings, self._arch
-        weights, measured = open_entry(settings, self.model, arch, self.threads)
-        formats = self._settle_cache(measured)
-        resources = self._plan_resources(formats)
-        if not self._block_count and resources.max_model_len < self._hoped.max_model_len:
-            log.warning(
-                "With those layers in bf16, the context is %s", resources.reasons["Context"]
-            )
-        cache_machine_code(settings.cache_dir, run_step)
-        executor = CpuExecutor(
-            arch,
-            weights,
-            formats,
-            block_count=resources.block_count,
-            threads=self.threads,
-            max_rows=self.step_tokens,
+        settings, spec = self.settings, self._spec
+        kernels = load_kernels(settings.cache_dir, checks_for(spec))
+        weights, measured = open_entry(settings, self.model, spec, self.threads)
+        bf16_cache = []
+        if settings.kv_cache_dtype == "auto":
+            self.plan.kv_cache_dtype, bf16_cache = measured.auto_cache, measured.bf16_cache
+        self._log_cost(measured, bf16_cache)
+        layout = self._cache_layout(bf16_cache)
+        resources = self._plan_resources(weights.total_bytes, layout)
+        workspace = Workspace(kernels, self.threads, self.step_tokens)
+        return Loaded(
+            CpuExecutor(spec, weights, layout, resources.block_count, workspace),
+            resources.max_model_len,
+            weights.matrix_bytes,
+            layout.token_bytes,
+            weight_reads=self._reads,
         )
-        token_bytes = block_bytes(arch, formats) // BLOCK_TOKENS
-        return Loaded(executor, resources.max_model_len, weights.matrix_bytes(), token_bytes)
 
-    def _settle_cache(self, measured: Measurements) -> list[str]:
-        """Each layer's cache format. Logs what the formats were measured to cost."""
-        name, is_auto = self.plan.kv_cache_dtype, self.settings.kv_cache_dtype == "auto"
-        cache = measured.auto_cache if is_auto else Guarded([], measured.cache_kl[name])
-        for subject, guarded in (
-            (f"{self.plan.weights} weights", measured.weights),
-            (f"{name} cache", cache),
-        ):
-            kept = f", with layers {guarded.bf16_layers} in bf16" if guarded.bf16_layers else ""
-            log.info("Measured cost of %s%s: KL %.4f", subject, kept, guarded.kl)
-        return [
-            "bf16" if layer in cache.bf16_layers else name for layer in range(self._arch.layers)
-        ]
+    def _weight_reads(self, value_bytes: int) -> WeightReads:
+        dense = experts = 0
+        for stage in self._spec.stages:
+            for recipe in recipes(stage).values():
+                size = recipe.size * (2 if recipe.is_router else value_bytes)
+                dense, experts = (
+                    dense + size * (not recipe.experts),
+                    experts + size * bool(recipe.experts),
+                )
+        shares = [m.top_k / m.experts for m in self._spec.modules if isinstance(m, Moe)]
+        return WeightReads(dense, experts, min(shares, default=1))
 
-    def _plan_resources(self, cache_formats: list[str]) -> Resources:
-        weight_bytes = self._arch.matrix_values * (2 if self.plan.weights == "bf16" else 1)
-        token_bytes = block_bytes(self._arch, cache_formats) // BLOCK_TOKENS
-        return self.plan_resources(weight_bytes, token_bytes, BLOCK_TOKENS)
+    def _cache_layout(self, bf16_layers: list[int]) -> CacheLayout:
+        layers, usual = self._spec.layers, self.plan.kv_cache_dtype
+        return CacheLayout(
+            layers, ["bf16" if n in bf16_layers else usual for n in range(len(layers))]
+        )
+
+    def _plan_resources(self, weight_bytes: int, layout: CacheLayout) -> Resources:
+        return self.plan_resources(weight_bytes, layout.token_bytes, BLOCK_TOKENS, layout.groups)
+
+    def _log_cost(self, measured: Measurements, bf16_cache: list[int]) -> None:
+        def spared(layers: list[int]) -> str:
+            return f" (layers {layers} in bf16)" if layers else ""
+
+        log.info(
+            "Measured cost of %s weights%s and the %s cache%s: KL %.4f",
+            self.plan.weights,
+            spared(measured.bf16_weights),
+            self.plan.kv_cache_dtype,
+            spared(bf16_cache),
+            measured.kl[self.settings.kv_cache_dtype],
+        )

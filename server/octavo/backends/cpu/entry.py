@@ -4,41 +4,44 @@ from pathlib import Path
 
 import msgspec
 
-from octavo.backends.cpu.architecture import Architecture
 from octavo.backends.cpu.weights import Weights
 from octavo.config.settings import Settings
 from octavo.models.description import Model
+from octavo.models.spec import ModelSpec
 from octavo.models.store import code_digest, ensure_entry
+from octavo.simd.tiles import STRIPS, Int8Product
 
-SERVED = "weights"
 MEASUREMENTS_FILE = "measurements.json"
+AUTO_CACHES = "fp8_e4m3", "int8"  # of one size: `auto` is the first that a model can afford
 
 _HERE = Path(__file__).parent
+_MODELS = _HERE.parents[1] / "models"
+# What decides the stored bytes. Kernels do not: they are cached apart.
 _MADE_BY = [
-    *_HERE.rglob("*.py"),
-    *_HERE.parents[1].glob("simd/*.py"),
-    _HERE.parents[1] / "quality/sample.txt",
+    *(_HERE / f"{name}.py" for name in ("accuracy", "convert", "entry", "panels", "prepare")),
+    *(_HERE / f"{name}.py" for name in ("quantize", "weights")),
+    _MODELS / "builders.py",
+    *_MODELS.glob("formats/*.py"),
+    *_HERE.parents[1].glob("quality/texts/*.*"),
 ]
-
-
-class Guarded(msgspec.Struct, frozen=True):
-    bf16_layers: list[int]
-    kl: float  # from the bf16 model, on the built-in text
+_PANEL_FORMAT = STRIPS, Int8Product.weight_norm_limit
 
 
 class Measurements(msgspec.Struct, frozen=True):
-    weights: Guarded
-    auto_cache: Guarded
-    cache_kl: dict[str, float]  # of each format in every layer
+    bf16_weights: list[int]  # the layers that `auto` spares; one past the last is the LM head
+    auto_cache: str
+    bf16_cache: list[int]
+    kl: dict[str, float]  # from the bf16 model, with these weights and each --kv-cache-dtype
 
 
 def open_entry(
-    settings: Settings, model: Model, arch: Architecture, threads: int
+    settings: Settings, model: Model, spec: ModelSpec, threads: int
 ) -> tuple[Weights, Measurements]:
     weights = settings.weights
-    key = weights, code_digest(_MADE_BY)
+    family = _MODELS / "families" / f"{model.description.config['model_type']}.py"
+    key = weights, _PANEL_FORMAT, code_digest([*_MADE_BY, family])
     builder = "octavo.backends.cpu.prepare:build"
-    job = model, arch, weights, threads, settings.cache_dir
+    job = model, weights, threads, settings.cache_dir
     folder = ensure_entry(settings, model.source, f"cpu-{weights}", key, builder, *job)
     measured = msgspec.json.decode((folder / MEASUREMENTS_FILE).read_bytes(), type=Measurements)
-    return Weights.open(folder, SERVED), measured
+    return Weights(spec, folder), measured

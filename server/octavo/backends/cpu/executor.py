@@ -1,10 +1,12 @@
 """The `cpu` back end's `Executor`."""
 
-from octavo.backends.cpu.architecture import Architecture
-from octavo.backends.cpu.forward import Forward, build_decoder
-from octavo.backends.cpu.kernels.layout import BLOCK_TOKENS
+from octavo.backends.cpu.cache_layout import CacheLayout
+from octavo.backends.cpu.kernels.pages import BLOCK_TOKENS
+from octavo.backends.cpu.lower import Lowered, Stage
+from octavo.backends.cpu.program import Workspace
 from octavo.backends.cpu.weights import Weights
 from octavo.engine.interfaces import Batch, Logits
+from octavo.models.spec import ModelSpec
 
 
 class CpuExecutor:
@@ -12,22 +14,25 @@ class CpuExecutor:
 
     def __init__(
         self,
-        arch: Architecture,
+        spec: ModelSpec,
         weights: Weights,
-        cache_formats: list[str],
-        *,
+        layout: CacheLayout,
         block_count: int,
-        threads: int,
-        max_rows: int,
+        workspace: Workspace,
     ) -> None:
-        self.block_count = block_count
-        self._weights, self._embeddings = weights, weights.embeddings()
-        self._decoder = build_decoder(arch, weights.matrices(), cache_formats, block_count)
-        self._forward = Forward(arch, threads, max_rows, max_rows)
+        self.block_count, self.cache_groups = block_count, layout.groups
+        self._vocab_size, self._weights, self._workspace = spec.vocab_size, weights, workspace
+        self._layout, self._blocks = layout, layout.allocate(block_count)
+        stages = [
+            Stage(blocks, weights.stages[index], layout.pages(self._blocks, index))
+            for index, blocks in enumerate(spec.stages)
+        ]
+        self._model = Lowered(workspace, spec.hidden_size, stages)
 
     def forward(self, batch: Batch) -> Logits:
-        embedded = self._forward.embed(self._embeddings, batch.token_ids)
-        return self._forward.run(self._decoder, batch, embedded)
+        self._layout.clear_new_blocks(self._blocks, batch)
+        logits = self._model.run(batch, self._weights.embed(batch.token_ids))
+        return logits[:, : self._vocab_size]
 
     def shutdown(self) -> None:
-        self._forward.close()
+        self._workspace.close()

@@ -6,14 +6,15 @@ weights get a scale per output, and activations, at run time, one per token and 
 """
 
 import functools
-from collections.abc import Iterator
+from concurrent.futures import Executor
+from dataclasses import replace
 
 import numpy as np
 
-from octavo.backends.cpu.kernels.layout import INT8, Record
-from octavo.backends.cpu.packing import SLICE_PANELS, to_panels
-from octavo.backends.cpu.weights import Array, Weights, WeightsWriter
-from octavo.simd.tiles import STRIPS, Int8Product
+from octavo.backends.cpu.kernels.layout import INT8, Matrix
+from octavo.backends.cpu.panels import SLICE_OUTPUTS, allocate_panels, fill_panels, read_bfloat16
+from octavo.models.formats.tensors import Array
+from octavo.simd.tiles import Int8Product
 from octavo.simd.vector import LANES
 
 _HADAMARD = (functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 6) / 8).astype(np.float32)
@@ -28,25 +29,17 @@ _FIRST_TOKEN_SHARE = 0.2
 _TINY = 1e-20
 
 
-def _float_slices(source: Weights, matrix: Record) -> Iterator[Array]:
-    """The matrix as [outputs, inputs], some outputs at a time."""
-    steps = matrix["groups"] * LANES // 2
-    panels = source.array(
-        matrix["weights"], np.uint32, matrix["panels"], STRIPS, steps, LANES // STRIPS
-    )
-    for first in range(0, len(panels), SLICE_PANELS):
-        rows = panels[first : first + SLICE_PANELS].swapaxes(2, 3).reshape(-1, steps)
-        yield np.left_shift(np.ascontiguousarray(rows).view(np.uint16), 16, dtype=np.uint32).view(
-            np.float32
-        )
-
-
-def _smoothing(samples: Array, weight_energy: Array) -> Array:
-    """What to multiply each input channel's weights by, and divide its activations by."""
+def input_energy(samples: Array, first_rows: Array) -> Array:
+    """Each channel's share of inputs [tokens, channels], of which `first_rows` begin a text."""
     squares = np.square(samples, dtype=np.float64)
     shares = squares / (squares.sum(1, keepdims=True) + _TINY)
-    inputs = shares.mean(0) + _FIRST_TOKEN_SHARE * shares[0]
-    inputs += _ENERGY_FLOOR * np.median(inputs) + 1e-4 * inputs.mean() + _TINY
+    energy: Array = shares.mean(0) + _FIRST_TOKEN_SHARE * shares[first_rows].mean(0)
+    return energy
+
+
+def _smoothing(inputs: Array, weight_energy: Array) -> Array:
+    """What to multiply each input channel's weights by, and divide its activations by."""
+    inputs = inputs + (_ENERGY_FLOOR * np.median(inputs) + 1e-4 * inputs.mean() + _TINY)
     weights = weight_energy + 1e-4 * weight_energy.mean(dtype=np.float64) + _TINY
     factors = (inputs / weights) ** 0.25
     # Activations have a scale per group anyway, so evening out the weights' groups is free.
@@ -67,23 +60,28 @@ def quantize_rows(values: Array) -> tuple[Array, Array]:
     return rotated.astype(np.uint8), scales
 
 
-def quantize(source: Weights, matrix: Record, samples: Array, writer: WeightsWriter) -> Record:
-    """`samples` is the matrix's input [tokens, inputs] on a typical text."""
-    outputs, inputs = matrix["panels"] * LANES, matrix["groups"] * LANES
-    energies = [np.einsum("oi,oi->i", part, part) for part in _float_slices(source, matrix)]
-    smoothing = _smoothing(samples, np.sum(energies, axis=0) / outputs)
-    scales = []
+def quantize(matrix: Matrix, energy: Array, threads: Executor) -> Matrix:
+    """`energy` is the `input_energy` of a typical text. Experts share it, and their smoothing."""
+    outputs, inputs = matrix.panels * LANES, matrix.groups * LANES
+    firsts, codes = range(0, outputs, SLICE_OUTPUTS), allocate_panels(outputs, inputs, np.uint8)
 
-    def panels() -> Iterator[Array]:
-        for part in _float_slices(source, matrix):
-            codes, part_scales = quantize_rows(part * smoothing)
-            scales.append(part_scales)
-            yield to_panels(codes)
+    def weight_energy(first: int) -> Array:
+        values = read_bfloat16(matrix.weights, first)
+        energy: Array = np.einsum("oi,oi->i", values, values)
+        return energy
 
-    result = source.copy(matrix, ("biases", "output_gains"), writer)
-    result["format"], result["weights"] = INT8, writer.write(panels())
-    gains = source.array(matrix["input_gains"], np.float32, inputs)
-    result["input_gains"] = writer.write_floats(gains / smoothing)
-    factors = source.array(matrix["scales"], np.float32, outputs)
-    result["scales"] = writer.write_floats(np.concatenate(scales) * factors)
-    return result
+    def quantize_slice(first: int) -> Array:
+        values, scales = quantize_rows(read_bfloat16(matrix.weights, first) * smoothing)
+        fill_panels(codes, first, values)
+        return scales
+
+    totals = functools.reduce(np.add, threads.map(weight_energy, firsts))
+    smoothing = _smoothing(energy, totals.astype(np.float64) / outputs)
+    scales = np.concatenate(list(threads.map(quantize_slice, firsts)))
+    return replace(
+        matrix,
+        format=INT8,
+        weights=codes,
+        input_scales=matrix.input_scales / smoothing,
+        output_scales=scales * matrix.output_scales,
+    )

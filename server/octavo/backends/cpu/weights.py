@@ -1,100 +1,88 @@
-"""Packed weights on disk: one file that is mapped into memory, and a table of what is where."""
+"""Converted weights on disk: one file that is mapped into memory, and an index of what is where."""
 
 import mmap
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
+import msgspec
 import numpy as np
-import numpy.typing as npt
 
-from octavo.backends.cpu.kernels.layout import ADDRESS_FIELDS, MATRIX, Record, Records
-from octavo.backends.cpu.kernels.operands import PANEL_BYTES
-from octavo.simd.memory import LINE_BYTES, prefer_huge_pages
+from octavo.backends.cpu.kernels.layout import Matrix, groups_in
+from octavo.backends.cpu.panels import widen_bfloat16
+from octavo.models.formats.tensors import Array
+from octavo.models.spec import ModelSpec
+from octavo.simd.memory import prefer_huge_pages
 from octavo.simd.vector import LANES
 
-Array = npt.NDArray[Any]
+_DATA, _INDEX = "weights.bin", "weights.json"
 
-_DATA, _TABLE = "{}.bin", "{}.npy"
-
-
-def _weight_bytes(matrix: Record) -> int:
-    return int(PANEL_BYTES[matrix["format"]] * matrix["groups"] * matrix["panels"])
+Matrices = Mapping[str, Matrix]  # a layer's, by role
+Span = tuple[int, int]  # of bytes in the file
+StoredLayer = dict[str, dict[str, int | Span | None]]  # its matrices' fields, with spans for arrays
 
 
-@dataclass(frozen=True)
+class Index(msgspec.Struct, frozen=True):
+    embeddings: Span
+    stages: list[StoredLayer]
+
+
 class Weights:
-    data: npt.NDArray[np.uint8]  # starts with a line of padding, then the embeddings
-    table: Records  # MATRIX, with offsets into `data`
-
-    @classmethod
-    def open(cls, folder: Path, name: str) -> "Weights":
-        with (folder / _DATA.format(name)).open("rb") as file:
+    def __init__(self, spec: ModelSpec, folder: Path) -> None:
+        index = msgspec.json.decode((folder / _INDEX).read_bytes(), type=Index)
+        with (folder / _DATA).open("rb") as file:
             pages = prefer_huge_pages(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
-        return cls(np.frombuffer(pages, np.uint8), np.load(folder / _TABLE.format(name)))
+        data = np.frombuffer(pages, np.uint8)
 
-    def matrices(self) -> Records:
-        """The table with addresses, which are good for as long as this object lives."""
-        matrices = self.table.copy()
-        for field in ADDRESS_FIELDS:
-            matrices[field][matrices[field] != 0] += self.data.ctypes.data
-        return matrices
+        def load(fields: dict[str, Any]) -> Matrix:
+            arrays: dict[str, Any] = {name: data[slice(*x)] for name, x in _spans(fields).items()}
+            return Matrix(**fields | arrays)
 
-    def matrix_bytes(self) -> int:
-        """What a step reads: of the embeddings, only the rows in use."""
-        return int(sum(map(_weight_bytes, self.table)))
+        self.stages: list[Matrices] = [
+            {role: load(fields) for role, fields in stage.items()} for stage in index.stages
+        ]
+        shape = spec.vocab_size, groups_in(spec.hidden_size), LANES
+        self._embeddings = data[slice(*index.embeddings)].view(np.uint16).reshape(shape)
+        self._embedding_scale = np.float32(spec.embedding_scale)
+        self.matrix_bytes = sum(m.weights.nbytes for stage in self.stages for m in stage.values())
+        stored = [fields for stage in index.stages for fields in stage.values()]
+        spans = [index.embeddings, *(span for fields in stored for span in _spans(fields).values())]
+        self.total_bytes = sum(end - start for start, end in spans)
 
-    def array(self, offset: int, dtype: npt.DTypeLike, *shape: int) -> Array:
-        return np.ndarray(shape, dtype, self.data, offset)
-
-    def embeddings(self) -> Array:
-        """bfloat16 bits [padded vocabulary, groups, 64], as the LM head's shape implies.
-
-        Serving does without ml_dtypes, whose import takes most of a second.
-        """
-        head = self.table[-1]
-        return self.array(LINE_BYTES, np.uint16, head["panels"] * LANES, head["groups"], LANES)
-
-    def copy(self, matrix: Record, fields: Iterable[str], writer: "WeightsWriter") -> Record:
-        """The record of `matrix`, with the data of `fields` written again by `writer`."""
-        inputs, outputs = matrix["groups"] * LANES, matrix["panels"] * LANES
-        sizes = {"weights": _weight_bytes(matrix), "input_gains": 4 * inputs}
-        result = matrix.copy()
-        for field in fields:
-            if offset := matrix[field]:
-                result[field] = writer.write([self.data[offset:][: sizes.get(field, 4 * outputs)]])
-        return result
+    def embed(self, token_ids: Array) -> Array:
+        """float32 [tokens, groups, 64]"""
+        return widen_bfloat16(self._embeddings[token_ids]) * self._embedding_scale
 
 
 class WeightsWriter:
-    """Write the embeddings first, then everything else in any order."""
+    def __init__(self, spec: ModelSpec, folder: Path, embeddings: Iterable[Array]) -> None:
+        self._spec, self._folder = spec, folder
+        self._embeddings = self._append(embeddings)
+        self._stages: dict[int, StoredLayer] = {}
 
-    def __init__(self, folder: Path, name: str) -> None:
-        self._folder, self._name = folder, name
-        self._file: BinaryIO = (folder / _DATA.format(name)).open("wb")
-        self._file.write(bytes(LINE_BYTES))  # so that an offset of zero can mean "absent"
+    def write(self, stage: int, matrices: Matrices) -> None:
+        """Replaces what was written for that stage before."""
+        self._stages[stage] = {
+            role: {
+                name: self._append([value]) if isinstance(value, np.ndarray) else value
+                for name, value in matrix.fields().items()
+            }
+            for role, matrix in matrices.items()
+        }
 
-    def write(self, pieces: Iterable[Array]) -> int:
-        """Returns the offset. Every piece is whole lines, so all stay aligned."""
-        offset = self._file.tell()
-        for piece in pieces:
-            self._file.write(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
-        return offset
-
-    def write_floats(self, values: Array | None) -> int:
-        return 0 if values is None else self.write([values.astype(np.float32)])
-
-    def publish(self, table: list[Record]) -> Weights:
+    def open(self) -> Weights:
         """Everything written so far. Writing may go on."""
-        self._file.flush()
-        np.save(self._folder / _TABLE.format(self._name), np.array(table, MATRIX))
-        return Weights.open(self._folder, self._name)
+        index = Index(self._embeddings, list(self._stages.values()))
+        (self._folder / _INDEX).write_bytes(msgspec.json.encode(index))
+        return Weights(self._spec, self._folder)
 
-    def close(self) -> None:
-        self._file.close()
+    def _append(self, pieces: Iterable[Array]) -> Span:
+        """Every piece is whole cache lines, so all stay aligned."""
+        with (self._folder / _DATA).open("ab") as file:
+            start = file.tell()
+            file.writelines(np.ascontiguousarray(piece).data for piece in pieces)
+            return start, file.tell()
 
 
-def delete_weights(folder: Path, name: str) -> None:
-    for pattern in _DATA, _TABLE:
-        (folder / pattern.format(name)).unlink()
+def _spans(fields: dict[str, Any]) -> dict[str, Span]:
+    return {name: value for name, value in fields.items() if isinstance(value, tuple)}

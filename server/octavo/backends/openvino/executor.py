@@ -6,6 +6,7 @@ import numpy as np
 import openvino as ov
 
 from octavo.backends.openvino.graph import CACHE_PREFIXES, LAST_POSITION, LOGIT_ROWS, STEP_INPUTS
+from octavo.engine.cache.groups import CacheGroup, Full
 from octavo.engine.interfaces import Batch, Logits
 
 
@@ -30,6 +31,8 @@ class CacheLayout:
 
 
 class OpenVinoExecutor:
+    cache_groups: tuple[CacheGroup, ...] = (Full(),)
+
     def __init__(
         self,
         compiled: ov.CompiledModel,

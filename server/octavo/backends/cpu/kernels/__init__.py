@@ -1,1 +1,1 @@
-"""The compiled forward pass. `step.run_step` is the way in."""
+"""What ops are built from: kernels that several of them share, and the runner that calls them."""

@@ -5,13 +5,15 @@ import math
 from octavo.simd.compiler import inline
 from octavo.simd.vector import LOG2_E, Vector, exp2
 
+_SILU, _GELU_TANH = range(2)
+ACTIVATIONS = {"silu": _SILU, "gelu_tanh": _GELU_TANH}
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 @inline
-def gate(x: Vector, gelu: int) -> Vector:
+def activate(x: Vector, activation: int) -> Vector:
     """SiLU, or GELU in its tanh form: both are x times a sigmoid."""
-    inner = x * (x * x * (0.044715 * _GELU_SLOPE) + _GELU_SLOPE) if gelu else x
+    inner = x if activation == _SILU else x * (x * x * (0.044715 * _GELU_SLOPE) + _GELU_SLOPE)
     return x / (exp2(inner * -LOG2_E) + 1.0)
 
 

@@ -1,8 +1,8 @@
-"""Turning vectors into operands of the matrix product, and multiplying them, in any format."""
+"""Turning vectors into operands of the matrix product, in any format."""
 
 import numpy as np
 
-from octavo.backends.cpu.kernels.layout import INT8, INT16, Record
+from octavo.backends.cpu.kernels.layout import INT8, INT16, Matrix
 from octavo.simd.compiler import inline, kernel
 from octavo.simd.memory import store_float
 from octavo.simd.minifloats import store_bfloat16_operand
@@ -11,9 +11,6 @@ from octavo.simd.tiles import (
     Bfloat16Product,
     Int8Product,
     Int16Product,
-    multiply_bfloat16,
-    multiply_int8,
-    multiply_int16,
     store_correction,
 )
 from octavo.simd.vector import (
@@ -32,12 +29,11 @@ from octavo.simd.vector import (
     swap_neighbours,
 )
 
-Place = tuple[int, int]  # of a panel: its address, and the distance between its strips
-
 _PRODUCTS = Int8Product, Int16Product, Bfloat16Product
 OPERAND_BYTES = tuple(product.operand_bytes for product in _PRODUCTS)
 PANEL_BYTES = tuple(product.steps * VECTOR_BYTES for product in _PRODUCTS)
-NATIVE_BFLOAT16 = TARGET.bfloat16
+LARGEST_OPERAND_BYTES = VECTOR_BYTES  # in any format, for any instruction set
+_NATIVE_BFLOAT16 = TARGET.bfloat16
 
 _PER_PAIR = np.float32(1 / Int8Product.pair_limit)
 _PER_NORM = np.float32(1 / Int8Product.input_norm_limit)
@@ -59,17 +55,17 @@ def write_operand(number_format: int, target: int, x: Vector) -> None:
         scale = at_least(largest(absolute(x)) * _PER_INT16, TINY)
         store_int16(target, x * (ONE / scale))
         store_float(target + _INT16_SCALE, scale)
-    elif NATIVE_BFLOAT16:
+    elif _NATIVE_BFLOAT16:
         store_bfloat16_operand(target, x)
     else:
         store(target, x)
 
 
 @kernel
-def write_input(matrix: Record, operands: int, group: int, row: int, rows: int, x: Vector) -> None:
+def write_input(matrix: Matrix, operands: int, group: int, row: int, rows: int, x: Vector) -> None:
     """Make `x` one group of one row of the matrix's input."""
     target = operands + (group * rows + row) * OPERAND_BYTES[matrix.format]
-    x *= load(matrix.input_gains + group * VECTOR_BYTES)
+    x *= load(matrix.input_scales + group * VECTOR_BYTES)
     if matrix.format != INT8:
         write_operand(matrix.format, target, x)
         return
@@ -82,16 +78,3 @@ def write_input(matrix: Record, operands: int, group: int, row: int, rows: int, 
     store_float(target + _INT8_SCALE, scale)
     first, second = half_totals(x)
     store_correction(target, np.int32(first), np.int32(second))
-
-
-@kernel
-def multiply(
-    number_format: int, sums: int, operands: int, rows: int, panel: Place, later: Place, size: int
-) -> None:
-    """See `simd.tiles`."""
-    if number_format == INT8:
-        multiply_int8(sums, operands, rows, panel, later, size)
-    elif number_format == INT16:
-        multiply_int16(sums, operands, rows, panel, later, size)
-    else:
-        multiply_bfloat16(sums, operands, rows, panel, later, size)

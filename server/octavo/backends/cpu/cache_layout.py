@@ -1,0 +1,84 @@
+"""Where each layer's keys and values lie in the blocks of the KV cache.
+
+Layers with the same window form cache groups of about one size. A block belongs to one group at a
+time and holds 16 tokens of each of its layers, so that all groups can draw on one pool.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from octavo.backends.cpu.kernels.layout import groups_in
+from octavo.backends.cpu.kernels.pages import BLOCK_TOKENS, CACHE_FORMATS, Pages, page_bytes
+from octavo.engine.cache.groups import CacheGroup, Full, Window
+from octavo.engine.interfaces import Batch
+from octavo.models.formats.tensors import Array
+from octavo.models.spec import Attention, Layer
+from octavo.simd.memory import allocate
+
+_MOST_GROUPS = 16  # each costs the engine a block table
+
+
+class CacheLayout:
+    def __init__(self, layers: Sequence[Layer], formats: Sequence[str]) -> None:
+        """`formats` has one for each layer."""
+        attention = {
+            index: block.module
+            for index, layer in enumerate(layers)
+            for block in layer
+            if isinstance(block.module, Attention)
+        }
+        grouped = _group({index: spec.window for index, spec in attention.items()})
+        self.groups: tuple[CacheGroup, ...] = tuple(
+            Window(window) if window else Full() for window, _ in grouped
+        )
+        self.block_bytes = 0
+        self._places: dict[int, tuple[int, int, tuple[int, int, int, int]]] = {}
+        for number, (_, members) in enumerate(grouped):
+            offset = 0
+            for index in members:
+                code, heads = CACHE_FORMATS[formats[index]], attention[index].kv_heads
+                groups = groups_in(attention[index].head_size)
+                size = page_bytes(code, groups)
+                self._places[index] = number, offset, (code, heads, groups, size)
+                offset += heads * size
+            self.block_bytes = max(self.block_bytes, offset)
+        self.token_bytes = len(self.groups) * self.block_bytes // BLOCK_TOKENS
+        shapes = {shape for _, _, shape in self._places.values()}
+        self._is_mixed = len(self.groups) > 1 and len(shapes) > 1
+
+    def allocate(self, block_count: int) -> Array:
+        return allocate((block_count, self.block_bytes), np.uint8)
+
+    def pages(self, blocks: Array, layer: int) -> Pages | None:
+        if layer not in self._places:
+            return None
+        number, offset, shape = self._places[layer]
+        return Pages(*shape, blocks.reshape(-1)[offset:], self.block_bytes, number)
+
+    def clear_new_blocks(self, blocks: Array, batch: Batch) -> None:
+        """Attention multiplies a page's unwritten tokens by zero, and what a group with other
+        formats left there could be read as NaN."""
+        if self._is_mixed:
+            rows = np.flatnonzero(batch.positions % BLOCK_TOKENS == 0)
+            columns = batch.table_starts()[rows] + batch.positions[rows] // BLOCK_TOKENS
+            blocks[batch.block_ids.reshape(len(self.groups), -1)[:, columns]] = 0
+
+
+def _group(windows: dict[int, int | None]) -> list[tuple[int | None, list[int]]]:
+    """Each group's window and layers. Those without a window come first."""
+    kinds = {
+        window: [layer for layer in windows if windows[layer] == window]
+        for window in sorted(set(windows.values()), key=lambda window: window or 0)
+    }
+
+    def split(size: int) -> list[tuple[int | None, list[int]]]:
+        counts = {window: -(-len(layers) // size) for window, layers in kinds.items()}
+        return [(w, kinds[w][n::count]) for w, count in counts.items() for n in range(count)]
+
+    def waste(size: int) -> tuple[bool, int, int]:
+        """Unused room counts most in groups that keep every token."""
+        groups = split(size)
+        return len(groups) > _MOST_GROUPS, -len(kinds.get(None, ())) % size, len(groups) * size
+
+    return split(min(range(max(1, len(windows)), 0, -1), key=waste))

@@ -1,0 +1,157 @@
+"""The checks that newly compiled kernels must pass: small random blocks, against plain NumPy.
+
+Only entries that a check has run can be used, so a new op needs a block here.
+"""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from octavo.backends.cpu.convert import convert, recipes
+from octavo.backends.cpu.kernels.pages import BLOCK_TOKENS, CACHE_FORMATS
+from octavo.backends.cpu.layer_runner import LayerRunner
+from octavo.backends.cpu.panels import widen_bfloat16
+from octavo.backends.cpu.program import Workspace
+from octavo.backends.cpu.quantize import quantize
+from octavo.backends.cpu.reference import PlainModel
+from octavo.engine.interfaces import Batch, Chunk
+from octavo.models.formats.tensors import Array
+from octavo.models.rope import Rope
+from octavo.models.spec import (
+    Attention,
+    Block,
+    Linear,
+    LmHead,
+    Mlp,
+    ModelSpec,
+    Module,
+    Moe,
+    RmsNorm,
+)
+from octavo.simd.checks import Check, expect_close
+from octavo.simd.linker import Kernels
+from octavo.simd.vector import LANES
+
+_HIDDEN = 192
+_THREADS = 3  # enough that a long sequence's segments become separate tasks
+_CHUNKS = 1, 2, 3, 4, 5, 6, 17, 150  # in turn: every part of a tile, and several bands
+# On a row's relative error: about 1.5 times the worst that rounding gives.
+_WEIGHT_ERROR = {"bf16": 0.011, "int8": 0.065}
+_CACHE_ERROR = {"bf16": 0.0, "int8": 0.018, "fp8_e4m3": 0.075, "fp8_e5m2": 0.19}
+
+
+def checks_for(spec: ModelSpec) -> list[Check]:
+    has_experts = any(isinstance(module, Moe) for module in spec.modules)
+    return [check_dense, check_experts] if has_experts else [check_dense]
+
+
+def check_dense(kernels: Kernels) -> None:
+    model = _RandomModel(kernels)
+    plain, varied = model.attention(4, 2, 64), model.attention(3, 3, 128, is_varied=True)
+    model.check("attention", model.block(plain), 1100, tuple(CACHE_FORMATS))
+    model.check(
+        "windowed attention", model.block(varied, is_varied=True), 700, tuple(CACHE_FORMATS)
+    )
+    model.check("the MLP", model.block(model.mlp("mlp")))
+    model.check("the GELU MLP", model.block(model.mlp("gelu", "gelu_tanh"), is_varied=True))
+    model.check("the LM head", model.block(LmHead(model.linear("head", 320, _HIDDEN), 3.0)))
+
+
+def check_experts(kernels: Kernels) -> None:
+    model = _RandomModel(kernels)
+    few = Moe(model.router("few", 4), 2, True, model.mlp("a{expert}", experts=4))
+    shared = model.mlp("shared"), model.linear("shared gate", 1, _HIDDEN)
+    many = Moe(model.router("many", 70), 5, False, model.mlp("b{expert}", experts=70), *shared)
+    model.check("a few experts", model.block(few))
+    model.check("many experts", model.block(many))
+
+
+class _RandomModel:
+    """Makes up modules, and their tensors."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._random = np.random.default_rng(0)
+        self._workspace = Workspace(kernels, _THREADS, max(_CHUNKS))
+        self._tensors: dict[str, Array] = {}
+        self.names = self._tensors.keys()
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._tensors[name].shape
+
+    def read(self, name: str, index: int | None = None) -> Array:
+        return self._tensors[name]
+
+    def linear(self, name: str, outputs: int, inputs: int, experts: int = 1) -> Linear:
+        for module in (name.format(expert=expert) for expert in range(experts)):
+            self._tensors[f"{module}.weight"] = self._normal(inputs**-0.5, outputs, inputs)
+            self._tensors[f"{module}.bias"] = self._normal(0.02, outputs)
+        return Linear(((name, outputs),), inputs)
+
+    def router(self, name: str, experts: int) -> Linear:
+        """Each expert's logit is one input, so that rounding cannot reorder them."""
+        router = self.linear(name, experts, _HIDDEN)
+        self._tensors[f"{name}.weight"] = np.eye(experts, _HIDDEN, dtype=np.float32)
+        self._tensors[f"{name}.bias"][:] = 0
+        return router
+
+    def norm(self, name: str, size: int, spread: float = 0.2) -> RmsNorm:
+        self._tensors[f"{name}.weight"] = self._normal(spread, size)
+        return RmsNorm(name, 1e-5, offset=1)
+
+    def mlp(self, name: str, activation: str = "silu", experts: int = 1) -> Mlp:
+        gate_up = self.linear(f"{name}.gate_up", 256, _HIDDEN, experts)
+        return Mlp(gate_up, self.linear(f"{name}.down", _HIDDEN, 128, experts), activation)  # type: ignore[arg-type]
+
+    def attention(self, heads: int, kv_heads: int, size: int, is_varied: bool = False) -> Attention:
+        qkv = self.linear(f"qkv{size}", (heads + 2 * kv_heads) * size, _HIDDEN)
+        output = self.linear(f"output{size}", _HIDDEN, heads * size)
+        rope = Rope(tuple(1e4 ** -np.linspace(0, 1, size // 2)))
+        extras = (300, 4.0, (self.norm("q", size), self.norm("k", size))) if is_varied else ()
+        return Attention(qkv, output, heads, kv_heads, size, rope, size**-0.5, *extras)
+
+    def block(self, module: Module, is_varied: bool = False) -> Block:
+        norm = self.norm("before", _HIDDEN, spread=0 if isinstance(module, Moe) else 0.2)
+        return Block(norm, module, 0.5, self.norm("after", _HIDDEN) if is_varied else None)
+
+    def check(
+        self, subject: str, block: Block, tokens: int = 200, caches: tuple[str, ...] = ("bf16",)
+    ) -> None:
+        from octavo.models.formats.checkpoint import Checkpoint  # serving does without ml_dtypes
+
+        levels = np.linspace(-2, 2, _HIDDEN, dtype=np.float32)  # far enough apart for the router
+        inputs = self._random.permuted(np.tile(levels, (tokens, 1)), axis=1)
+        expected = PlainModel(self._tensors).block(block, inputs)
+        exact = {role: convert(x, Checkpoint(self)) for role, x in recipes((block,)).items()}
+        with ThreadPoolExecutor(1) as pool:
+            rounded = {
+                role: x if role == "router" else quantize(x, np.ones(x.groups * LANES), pool)
+                for role, x in exact.items()
+            }
+        runner = LayerRunner(self._workspace, _HIDDEN, [[0] * tokens])
+        for weights, cache in itertools.product(_WEIGHT_ERROR, caches):
+            lowered = runner.lower((block,), exact if weights == "bf16" else rounded, cache)
+            got = np.concatenate(
+                [lowered.run(batch, inputs[batch.positions]).copy() for batch in _batches(tokens)]
+            )
+            expect_close(
+                f"{subject}, with {weights} weights and a {cache} cache,",
+                got if lowered.has_head else got - inputs,
+                expected,
+                np.hypot(_WEIGHT_ERROR[weights], _CACHE_ERROR[cache]),
+            )
+
+    def _normal(self, spread: float, *shape: int) -> Array:
+        """Exact in bfloat16."""
+        values = self._random.standard_normal(shape, np.float32) * np.float32(spread)
+        return widen_bfloat16(values.view(np.uint32) >> 16)
+
+
+def _batches(tokens: int) -> list[Batch]:
+    blocks, batches, past = np.arange(-(-tokens // BLOCK_TOKENS))[::-1], [], 0
+    for size in itertools.cycle(_CHUNKS):
+        if not (size := min(size, tokens - past)):
+            break
+        batches.append(Batch.of([Chunk([0] * size, past, blocks, range(size))], BLOCK_TOKENS))
+        past += size
+    return batches

@@ -1,0 +1,42 @@
+"""The matrix product of `simd.tiles` in each format. It is most of a step's machine code, so it is
+compiled once and called by address."""
+
+from octavo.backends.cpu.kernels.layout import BFLOAT16, INT8, INT16
+from octavo.simd import tiles
+from octavo.simd.compiler import Entry, entry, inline
+from octavo.simd.linker import call_entry
+from octavo.simd.llvm import Primitive
+
+Place = tuple[int, int]  # of a panel: its address, and the distance between its strips
+
+
+def _product(name: str, primitive: Primitive) -> Entry[..., None]:
+    def product(
+        sums: int,
+        operands: int,
+        rows: int,
+        panel: int,
+        stride: int,
+        later: int,
+        later_stride: int,
+        size: int,
+    ) -> None:
+        primitive(sums, operands, rows, (panel, stride), (later, later_stride), size)
+
+    product.__qualname__ = name
+    return entry(product)
+
+
+PRODUCTS = {
+    INT8: _product("int8", tiles.multiply_int8),
+    INT16: _product("int16", tiles.multiply_int16),
+    BFLOAT16: _product("bfloat16", tiles.multiply_bfloat16),
+}
+
+
+@inline
+def multiply(
+    product: int, sums: int, operands: int, rows: int, panel: Place, later: Place, size: int
+) -> None:
+    """`product` is the address of one of PRODUCTS."""
+    call_entry(product, sums, operands, rows, panel[0], panel[1], later[0], later[1], size)

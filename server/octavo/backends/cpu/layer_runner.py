@@ -1,0 +1,57 @@
+"""Runs one layer at a time on a few whole sequences, for preparing a model and checking kernels."""
+
+import numpy as np
+
+from octavo.backends.cpu.cache_layout import CacheLayout
+from octavo.backends.cpu.kernels.pages import BLOCK_TOKENS
+from octavo.backends.cpu.lower import Lowered, Stage
+from octavo.backends.cpu.panels import widen_bfloat16
+from octavo.backends.cpu.program import Workspace
+from octavo.backends.cpu.weights import Matrices
+from octavo.engine.interfaces import Batch, Chunk
+from octavo.models.formats.tensors import Array
+from octavo.models.spec import Layer
+from octavo.simd.vector import LANES
+
+
+class LayerRunner:
+    def __init__(
+        self,
+        workspace: Workspace,
+        hidden_size: int,
+        sequences: list[list[int]],
+        wanted: list[list[int]] | None = None,
+    ) -> None:
+        """`wanted` has each sequence's positions that get logits, if not all do."""
+        self._workspace, self._hidden_size = workspace, hidden_size
+        chunks, self._block_count = [], 0
+        for number, tokens in enumerate(sequences):
+            blocks = self._block_count + np.arange(-(-len(tokens) // BLOCK_TOKENS))
+            chunks.append(
+                Chunk(tokens, 0, blocks, wanted[number] if wanted else range(len(tokens)))
+            )
+            self._block_count += len(blocks)
+        self.batch = Batch.of(chunks, BLOCK_TOKENS)
+
+    def run(self, layer: Layer, matrices: Matrices, cache_format: str, residual: Array) -> Array:
+        """The residual after it or, for the head, logits in a buffer that is used again."""
+        self.lowered = self.lower(layer, matrices, cache_format)
+        outputs = self.lowered.run(self.batch, residual)
+        return outputs if self.lowered.has_head else outputs.copy()
+
+    def lower(self, layer: Layer, matrices: Matrices, cache_format: str) -> Lowered:
+        layout = CacheLayout([layer], [cache_format])
+        shape = self._block_count, layout.block_bytes
+        blocks = self._workspace.buffer(cache_format, *shape, dtype=np.uint8)
+        stage = Stage(layer, matrices, layout.pages(blocks, 0))
+        return Lowered(self._workspace, self._hidden_size, [stage])
+
+    def last_input(self, role: str) -> Array:
+        """What a bfloat16 matrix was given in the last run: [tokens, channels]."""
+        projection, rows = self.lowered.program.projections[role], len(self.batch.positions)
+        shape = projection.matrix.groups, rows, LANES
+        if self._workspace.kernels.instruction_set.bfloat16:
+            values = widen_bfloat16(np.ndarray(shape, np.uint16, projection.operands))
+        else:
+            values = np.ndarray(shape, np.float32, projection.operands)
+        return values.swapaxes(0, 1).reshape(rows, -1)

@@ -1,0 +1,187 @@
+"""The experts' MLPs, as two ops.
+
+A step's rows are grouped by expert, so that each expert's weights are read once, and unused ones
+never. A slot is one row's place with one expert. A row sums its experts' outputs in the order of
+their numbers, so its result does not depend on the other rows.
+"""
+
+import numpy as np
+
+from octavo.backends.cpu.kernels.activations import ACTIVATIONS
+from octavo.backends.cpu.kernels.layout import Step
+from octavo.backends.cpu.kernels.operands import OPERAND_BYTES, write_input
+from octavo.backends.cpu.kernels.projection import (
+    BAND_BYTES,
+    Projection,
+    even_band_rows,
+    project,
+    sums_of,
+)
+from octavo.backends.cpu.ops.gate import PAIR, Gate, gated
+from octavo.backends.cpu.ops.route import NO_EXPERT, Routing
+from octavo.backends.cpu.program import Program
+from octavo.models.formats.tensors import Array
+from octavo.simd.compiler import entry, inline, kernel
+from octavo.simd.memory import LINE_BYTES, copy_line, copy_word
+from octavo.simd.structs import Address, Floats, Integers, Struct
+from octavo.simd.vector import LANES, VECTOR_BYTES, load, splat, store
+
+_LINE_INTEGERS = LINE_BYTES // 4
+
+
+class Experts(Struct):
+    gate: Gate  # the down matrix's operands are [groups, slots] for each expert in turn
+    routing: Routing
+    starts: Integers  # [experts + 1] each expert's first slot
+    slot_rows: Integers
+    slot_weights: Floats
+    active: Integers  # the experts that have slots, and then NO_EXPERT
+    gathered: Address  # [threads, gathered bytes] the operands of one expert's rows
+    gathered_bytes: int
+    gathered_for: Integers  # a line for each thread, which starts with that expert
+    totals: Address  # [threads, most rows, 64] a panel of the output, as it is summed
+    most_rows: int
+    outputs: Address  # [rows, panels, 64]
+    has_shared: bool  # if so, `outputs` starts with the shared expert's
+
+
+def add_experts(
+    program: Program,
+    routing: Routing,
+    gate_up: Projection,
+    down: Projection,
+    activation: str,
+    shared: Array | None,
+) -> Array:
+    """Returns the outputs, which replace the `shared` expert's if there is one."""
+    rows, threads, panels = program.max_rows, program.threads, down.matrix.panels // routing.experts
+    outputs = program.buffer("branch", rows, panels, LANES) if shared is None else shared
+    experts = Experts(
+        Gate(gate_up, down, ACTIVATIONS[activation]),
+        routing,
+        program.buffer("expert starts", routing.experts + 1, dtype=np.int32),
+        program.buffer("slot rows", rows * routing.top_k, dtype=np.int32),
+        program.buffer("slot weights", rows * routing.top_k),
+        program.buffer("active experts", routing.experts + 1, dtype=np.int32),
+        program.buffer("gathered", threads, gate_up.operands.nbytes, dtype=np.uint8),
+        gate_up.operands.nbytes,
+        program.buffer("gathered for", threads, _LINE_INTEGERS, dtype=np.int32),
+        program.buffer("expert totals", threads, rows, LANES),
+        rows,
+        outputs,
+        shared is not None,
+    )
+    program.add((group_rows, experts), (gate_experts, experts))
+    program.add((count_panels, experts), (sum_experts, experts))
+    return outputs
+
+
+@entry
+def group_rows(experts: Experts, step: Step) -> int:
+    """A counting sort. A task is then one pair of one active expert's panels."""
+    routing, starts, choices = experts.routing, experts.starts, step.rows * experts.routing.top_k
+    for expert in range(routing.experts + 1):
+        starts[expert] = 0
+    for choice in range(choices):
+        if routing.choices[choice] != NO_EXPERT:
+            starts[routing.choices[choice]] += 1
+    active = slots = 0
+    for expert in range(routing.experts + 1):
+        if starts[expert]:
+            experts.active[active] = expert
+            active += 1
+        slots += starts[expert]
+        starts[expert] = slots  # its end, until its slots are filled backwards
+    experts.active[active] = NO_EXPERT
+    for choice in range(choices - 1, -1, -1):
+        expert = routing.choices[choice]
+        if expert != NO_EXPERT:
+            starts[expert] -= 1
+            experts.slot_rows[starts[expert]] = choice // routing.top_k
+            experts.slot_weights[starts[expert]] = routing.weights[choice]
+    for thread in range(step.threads):
+        experts.gathered_for[thread * _LINE_INTEGERS] = NO_EXPERT
+    return active * experts.gate.down.matrix.groups
+
+
+@entry
+def gate_experts(experts: Experts, step: Step, thread: int, task: int) -> None:
+    gate_up, down = experts.gate.gate_up, experts.gate.down
+    pairs, sums = down.matrix.groups, sums_of(gate_up, thread)
+    rank, pair = divmod(task, pairs)
+    expert = experts.active[rank]
+    rows, inner = _slots_of(experts, expert)
+    operands, panel = _gather(experts, step, thread, expert), (expert * pairs + pair) * PAIR
+    after = (
+        panel + PAIR if pair + 1 < pairs else max(expert, experts.active[rank + 1]) * pairs * PAIR
+    )
+    band_rows = even_band_rows(rows, 1)
+    for first in range(0, rows, band_rows):
+        count = min(band_rows, rows - first)
+        project(gate_up, operands, rows, first, count, panel, panel + 1, sums)
+        project(gate_up, operands, rows, first, count, panel + 1, after, sums + BAND_BYTES)
+        for n in range(count):
+            write_input(down.matrix, inner, pair, first + n, rows, gated(experts.gate, sums, n))
+
+
+@entry
+def count_panels(experts: Experts, step: Step) -> int:
+    return experts.gate.down.matrix.panels // experts.routing.experts
+
+
+@entry
+def sum_experts(experts: Experts, step: Step, thread: int, task: int) -> None:
+    """One panel of the output, from every active expert."""
+    down, active, slot_rows = experts.gate.down, experts.active, experts.slot_rows
+    panels, sums = down.matrix.panels // experts.routing.experts, sums_of(down, thread)
+    totals = experts.totals + thread * experts.most_rows * VECTOR_BYTES
+    outputs, stride = experts.outputs + task * VECTOR_BYTES, panels * VECTOR_BYTES
+    for row in range(step.rows):
+        x = splat(0)
+        if experts.has_shared:
+            x = load(outputs + row * stride) * experts.routing.shared_weights[row]
+        store(totals + row * VECTOR_BYTES, x)
+    rank = 0
+    while active[rank] != NO_EXPERT:
+        expert, rank = active[rank], rank + 1
+        rows, inner = _slots_of(experts, expert)
+        is_last, band_rows = active[rank] == NO_EXPERT, even_band_rows(rows, 1)
+        after = active[0] * panels + task + 1 if is_last else active[rank] * panels + task
+        for first in range(0, rows, band_rows):
+            count, slot = min(band_rows, rows - first), experts.starts[expert] + first
+            project(down, inner, rows, first, count, expert * panels + task, after, sums)
+            for n in range(count):
+                target = totals + slot_rows[slot + n] * VECTOR_BYTES
+                x = load(sums + n * VECTOR_BYTES) * experts.slot_weights[slot + n]
+                store(target, load(target) + x)
+    for row in range(step.rows):
+        store(outputs + row * stride, load(totals + row * VECTOR_BYTES))
+
+
+@inline
+def _slots_of(experts: Experts, expert: int) -> tuple[int, int]:
+    """How many it has, and where their operands for the down matrix are."""
+    first, down = np.int64(experts.starts[expert]), experts.gate.down
+    offset = first * down.matrix.groups * OPERAND_BYTES[down.matrix.format]
+    return experts.starts[expert + 1] - first, down.operands + offset
+
+
+@kernel
+def _gather(experts: Experts, step: Step, thread: int, expert: int) -> int:
+    """The expert's rows as operands [groups, slots]. A thread's next task often needs the same."""
+    gate_up, first, end = experts.gate.gate_up, experts.starts[expert], experts.starts[expert + 1]
+    if end - first == step.rows:
+        return int(gate_up.operands)
+    start = target = int(experts.gathered + thread * experts.gathered_bytes)
+    if experts.gathered_for[thread * _LINE_INTEGERS] != expert:
+        experts.gathered_for[thread * _LINE_INTEGERS] = expert
+        size, slot_rows = OPERAND_BYTES[gate_up.matrix.format], experts.slot_rows
+        for group in range(gate_up.matrix.groups):
+            plane = gate_up.operands + group * step.rows * size
+            for slot in range(first, end):
+                source = plane + slot_rows[slot] * size
+                for offset in range(0, size - LINE_BYTES + 1, LINE_BYTES):
+                    copy_line(target + offset, source + offset)
+                copy_word(target + size - 8, source + size - 8)  # an int8 operand's trailer
+                target += size
+    return start

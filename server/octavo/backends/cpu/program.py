@@ -1,0 +1,131 @@
+"""A table of ops, and the threads and buffers that run it."""
+
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+
+from octavo.backends.cpu.kernels.layout import Matrix, Step
+from octavo.backends.cpu.kernels.operands import LARGEST_OPERAND_BYTES
+from octavo.backends.cpu.kernels.products import PRODUCTS
+from octavo.backends.cpu.kernels.projection import BAND_BYTES, Projection
+from octavo.backends.cpu.kernels.runner import EXTRA_COUNTERS, Op, Progress, Table, run_step
+from octavo.engine.interfaces import Batch
+from octavo.models.formats.tensors import Array
+from octavo.simd.compiler import Entry
+from octavo.simd.linker import Kernels
+from octavo.simd.memory import LINE_BYTES, allocate
+from octavo.simd.structs import Struct
+
+Call = tuple[Entry[..., Any], Struct]  # a kernel and its arguments
+
+_NO_MATRIX = Matrix(0, 0, 0, None, None, None)
+
+
+class Feed(Protocol):
+    """Fills buffers of its own, for ops to read, before each step."""
+
+    def feed(self, batch: Batch) -> None: ...
+
+
+AnyFeed = TypeVar("AnyFeed", bound=Feed)
+
+
+class Workspace:
+    """What programs that run in turn can share. Layers that ask for the same buffer get one."""
+
+    def __init__(self, kernels: Kernels, threads: int, max_rows: int) -> None:
+        self.kernels, self.threads, self.max_rows = kernels, threads, max_rows
+        self._buffers: dict[Hashable, Array] = {}
+        self._run_step = kernels.bind(run_step)
+        self._helpers = ThreadPoolExecutor(max(1, threads - 1), "kernels")
+
+    def buffer(self, name: Hashable, *shape: int, dtype: npt.DTypeLike = np.float32) -> Array:
+        if (key := (name, shape, np.dtype(dtype))) not in self._buffers:
+            self._buffers[key] = allocate(shape, dtype)
+        return self._buffers[key]
+
+    def run(self, table: Table, step: Step) -> None:
+        lines = (table.length + 1) * (EXTRA_COUNTERS + self.threads)
+        progress = Progress(np.zeros(lines * LINE_BYTES, np.uint8))
+        for struct in table, step, progress:
+            _ = struct.address  # laid out here, or threads would race to do it
+        for thread in range(1, self.threads):
+            self._helpers.submit(self._run_step, table, step, progress, thread)
+        self._run_step(table, step, progress, 0)
+
+    def close(self) -> None:
+        self._helpers.shutdown()
+
+
+class Program:
+    def __init__(self, workspace: Workspace) -> None:
+        self.threads, self.max_rows = workspace.threads, workspace.max_rows
+        self.buffer, self.address = workspace.buffer, workspace.kernels.address
+        self.projections: dict[str, Projection] = {}  # the latest in each role
+        self._workspace = workspace
+        self._ops: list[tuple[Call, Call, Matrix | None]] = []
+        self._feeds: dict[Hashable, Any] = {}
+        self._table: Table | None = None
+
+    def add(self, plan: Call, run: Call, reads: Matrix | None = None) -> None:
+        """See `runner.Op`. Threads prefetch a matrix that the op `reads` in order, as they wait."""
+        self._ops.append((plan, run, reads))
+        self._table = None
+
+    def feed(self, make: Callable[..., AnyFeed], *key: Hashable) -> AnyFeed:
+        """`make(self, *key)`, which ops that give the same key share."""
+        if (make, key) not in self._feeds:
+            self._feeds[make, key] = make(self, *key)
+        feed: AnyFeed = self._feeds[make, key]
+        return feed
+
+    def projection(
+        self, role: str, matrix: Matrix, selection: int, width: int = 1, copies: int = 1
+    ) -> Projection:
+        """With room for the operands of so many `copies` of each row."""
+        size = matrix.groups * copies * self.max_rows * LARGEST_OPERAND_BYTES
+        self.projections[role] = Projection(
+            matrix,
+            self.address(PRODUCTS[matrix.format]),
+            self.buffer(role, size, dtype=np.uint8),
+            selection,
+            width,
+            self.buffer("sums", self.threads, width * BAND_BYTES, dtype=np.uint8),
+        )
+        return self.projections[role]
+
+    def run(self, batch: Batch) -> None:
+        rows = len(batch.positions)
+        for feed in self._feeds.values():
+            feed.feed(batch)
+        step = Step(
+            rows=rows,
+            logit_count=len(batch.logit_rows),
+            threads=self.threads,
+            positions=batch.positions,
+            logit_rows=batch.logit_rows,
+            logits_before=batch.logit_rows.searchsorted(np.arange(rows + 1)).astype(np.int32),
+            block_ids=batch.block_ids,
+            table_length=batch.block_starts[-1],
+            table_starts=batch.table_starts(),
+        )
+        self._table = self._table or self._link()
+        self._workspace.run(self._table, step)
+
+    def _link(self) -> Table:
+        ops, coming = [], _NO_MATRIX
+        for (plan, planned), (run, arguments), reads in reversed(self._ops):
+            coming = reads or coming
+            ops.append(
+                Op(
+                    self.address(plan),
+                    planned.address,
+                    self.address(run),
+                    arguments.address,
+                    coming,
+                )
+            )
+        return Table(ops[::-1], len(ops))

@@ -1,0 +1,90 @@
+"""What a block computes, in plain NumPy and for one sequence. Kernels are checked against this.
+
+It covers what `kernel_checks` builds: every matrix has a bias, under its first module's name.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from octavo.models.formats.tensors import Array
+from octavo.models.spec import Attention, Block, Linear, LmHead, Mlp, Moe, RmsNorm
+
+
+class PlainModel:
+    def __init__(self, tensors: Mapping[str, Array]) -> None:
+        self._tensors = tensors
+
+    def block(self, block: Block, x: Array) -> Array:
+        x = self._norm(block.norm, x)
+        match block.module:
+            case Attention() as spec:
+                x = self._attention(spec, x)
+            case Mlp() as spec:
+                x = self._mlp(spec, x)
+            case Moe() as spec:
+                x = self._moe(spec, x)
+            case LmHead() as spec:
+                return _capped(block.scale * self._linear(spec.linear, x), spec.soft_cap)
+        return self._norm(block.post_norm, block.scale * x) if block.post_norm else block.scale * x
+
+    def _linear(self, linear: Linear, x: Array, expert: int = 0) -> Array:
+        name = linear.parts[0][0].format(expert=expert)
+        y: Array = x @ self._tensors[f"{name}.weight"].T + self._tensors[f"{name}.bias"]
+        return y
+
+    def _norm(self, norm: RmsNorm, x: Array) -> Array:
+        rms = np.sqrt(np.square(x).mean(-1, keepdims=True) + norm.epsilon)
+        y: Array = x / rms * (self._tensors[f"{norm.name}.weight"] + norm.offset)
+        return y
+
+    def _attention(self, spec: Attention, x: Array) -> Array:
+        heads = self._linear(spec.qkv, x).reshape(len(x), -1, spec.head_size).swapaxes(0, 1)
+        queries, keys, values = np.split(heads, [spec.heads, spec.heads + spec.kv_heads])
+        if spec.qk_norms:
+            queries, keys = map(self._norm, spec.qk_norms, (queries, keys))
+        positions = np.arange(len(x))
+        turns = np.exp(1j * np.outer(positions, spec.rope.frequencies)).astype(np.complex64)
+
+        def rotated(heads: Array) -> Array:
+            real, imaginary = np.split(heads, 2, -1)
+            pairs = (real + 1j * imaginary) * turns
+            return np.concatenate([pairs.real, pairs.imag], -1)
+
+        keys, values = (x.repeat(spec.heads // spec.kv_heads, 0) for x in (rotated(keys), values))
+        scores = _capped(rotated(queries) @ keys.swapaxes(1, 2) * spec.scale, spec.soft_cap)
+        ages = positions[:, None] - positions
+        weights = _softmax(
+            np.where((ages >= 0) & (ages < (spec.window or len(x))), scores, -np.inf)
+        )
+        return self._linear(spec.output, (weights @ values).swapaxes(0, 1).reshape(len(x), -1))
+
+    def _mlp(self, spec: Mlp, x: Array, expert: int = 0) -> Array:
+        gate, up = np.split(self._linear(spec.gate_up, x, expert), 2, -1)
+        if spec.activation == "silu":
+            gate = gate / (1 + np.exp(-gate))
+        else:
+            gate = gate * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) / 2
+        return self._linear(spec.down, gate * up, expert)
+
+    def _moe(self, spec: Moe, x: Array) -> Array:
+        weights = _softmax(self._linear(spec.router, x))
+        weights *= weights >= np.sort(weights)[:, [-spec.top_k]]
+        if spec.renormalize:
+            weights /= weights.sum(-1, keepdims=True)
+        outputs = [weights[:, [n]] * self._mlp(spec.expert, x, n) for n in range(spec.experts)]
+        if spec.shared_expert:
+            odds_against = np.exp(-self._linear(spec.shared_gate, x)) if spec.shared_gate else 0
+            outputs.append(self._mlp(spec.shared_expert, x) / (1 + odds_against))
+        y: Array = np.sum(outputs, 0)
+        return y
+
+
+def _softmax(x: Array) -> Array:
+    powers: Array = np.exp(x - x.max(-1, keepdims=True))
+    powers /= powers.sum(-1, keepdims=True)
+    return powers
+
+
+def _capped(x: Array, cap: float | None) -> Array:
+    return cap * np.tanh(x / cap) if cap else x

@@ -1,0 +1,109 @@
+"""The parts that families share, read from a config under transformers' usual keys and names."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from octavo.diagnostics.errors import UnsupportedModel
+from octavo.models.rope import read_rope
+from octavo.models.spec import Activation, Attention, Layer, Linear, LmHead, Mlp, RmsNorm
+
+Config = dict[str, Any]
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+
+
+def linear(parent: str, inputs: int, **outputs: int) -> Linear:
+    """The named children of module `parent`, concatenated."""
+    return Linear(tuple((f"{parent}.{name}", size) for name, size in outputs.items()), inputs)
+
+
+def fused(separate: Linear, name: str) -> Linear:
+    """The same matrix, stored as one module."""
+    return Linear(((name, separate.outputs),), separate.inputs)
+
+
+def layers(config: Config, layer: Callable[[int, str], Layer]) -> tuple[Layer, ...]:
+    """`layer` takes an index and a module's name."""
+    return tuple(layer(n, f"model.layers.{n}") for n in range(config["num_hidden_layers"]))
+
+
+def embedding(config: Config) -> Linear:
+    table = linear("model", config["hidden_size"], embed_tokens=config["vocab_size"])
+    return table | fused(table, "lm_head") if config["tie_word_embeddings"] else table
+
+
+def lm_head(config: Config, soft_cap: float | None = None) -> LmHead:
+    """A stored head wins over tying, as in transformers."""
+    head = fused(table := embedding(config), "lm_head")
+    return LmHead(head | table if config["tie_word_embeddings"] else head, soft_cap)
+
+
+def rms_norm(config: Config, name: str, offset: float = 0) -> RmsNorm:
+    return RmsNorm(name, config["rms_norm_eps"], offset)
+
+
+def qk_norms(config: Config, name: str, offset: float = 0) -> tuple[RmsNorm, RmsNorm]:
+    return rms_norm(config, f"{name}.q_norm", offset), rms_norm(config, f"{name}.k_norm", offset)
+
+
+def sliding_window(config: Config, layer: int) -> int | None:
+    kind = config["layer_types"][layer] if config.get("layer_types") else "sliding_attention"
+    if kind not in ("full_attention", "sliding_attention"):
+        raise UnsupportedModel(f"the cpu back end has no {kind} layers")
+    return (config.get("sliding_window") or None) if kind == "sliding_attention" else None
+
+
+def attention(
+    config: Config, name: str, layer: int, *, partial_rope: bool = False, **changes: Any
+) -> Attention:
+    """Llama's, with `changes` to its fields."""
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    kv_heads, size = config["num_key_value_heads"], config.get("head_dim") or hidden // heads
+    rope = config["rope_parameters"]
+    if config.get("layer_types"):  # each type may have its own
+        rope = rope.get(config["layer_types"][layer], rope)
+    usual = Attention(
+        linear(name, hidden, q_proj=heads * size, k_proj=kv_heads * size, v_proj=kv_heads * size),
+        linear(name, heads * size, o_proj=hidden),
+        heads,
+        kv_heads,
+        size,
+        read_rope(rope, size, partial_rope),
+        scale=size**-0.5,
+    )
+    return replace(usual, **changes)
+
+
+def activation(config: Config, key: str = "hidden_act") -> Activation:
+    if config[key] not in _ACTIVATIONS:
+        raise UnsupportedModel(f"the cpu back end has no {config[key]} activation")
+    return _ACTIVATIONS[config[key]]
+
+
+def mlp(
+    config: Config,
+    name: str,
+    size_key: str = "intermediate_size",
+    activation_key: str = "hidden_act",
+) -> Mlp:
+    hidden, size = config["hidden_size"], config[size_key]
+    return Mlp(
+        linear(name, hidden, gate_proj=size, up_proj=size),
+        linear(name, size, down_proj=hidden),
+        activation(config, activation_key),
+    )
+
+
+def or_stacked(expert: Mlp, name: str) -> Mlp:
+    """Or as transformers 5 can save experts: all in two tensors of the module `name`."""
+    return replace(
+        expert,
+        gate_up=expert.gate_up | fused(expert.gate_up, f"{name}.gate_up_proj"),
+        down=expert.down | fused(expert.down, f"{name}.down_proj"),
+    )

@@ -1,0 +1,19 @@
+"""Qwen2 and 2.5: Llama with biases on queries, keys and values, and perhaps a sliding window."""
+
+from octavo.models import builders as build
+from octavo.models.builders import Config, rms_norm
+from octavo.models.spec import Block, Layer, ModelSpec
+
+
+def spec(config: Config) -> ModelSpec:
+    def layer(index: int, name: str) -> Layer:
+        window = build.sliding_window(config, index)
+        attention = build.attention(config, f"{name}.self_attn", index, window=window)
+        mlp = build.mlp(config, f"{name}.mlp")
+        return (
+            Block(rms_norm(config, f"{name}.input_layernorm"), attention),
+            Block(rms_norm(config, f"{name}.post_attention_layernorm"), mlp),
+        )
+
+    head = Block(rms_norm(config, "model.norm"), build.lm_head(config))
+    return ModelSpec(build.embedding(config), build.layers(config, layer), head)

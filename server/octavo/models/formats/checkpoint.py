@@ -1,0 +1,69 @@
+"""Reads the matrices and norms that a `ModelSpec` names, whatever format holds them."""
+
+import ml_dtypes
+import numpy as np
+
+from octavo.diagnostics.errors import OctavoError, UnsupportedModel
+from octavo.models.formats.tensors import Array, Tensors
+from octavo.models.spec import Linear, RmsNorm
+
+Expert = tuple[int, int]  # which one, and of how many
+
+
+class Checkpoint:
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors, self._unread = tensors, set(tensors.names)
+
+    def matrix(self, linear: Linear, expert: Expert | None = None) -> Array:
+        """bfloat16 [outputs, inputs]"""
+        parts = [
+            self._read(module, "weight", (outputs, linear.inputs), expert)
+            for module, outputs in self._stored_parts(linear)
+        ]
+        parts = [part.astype(ml_dtypes.bfloat16, copy=False) for part in parts]
+        return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+    def bias(self, linear: Linear, expert: Expert | None = None) -> Array | None:
+        """float32 [outputs]"""
+        parts = self._stored_parts(linear)
+        if not any(self._find(module.format(expert=0), "bias") for module, _ in parts):
+            return None
+        biases = [self._read(module, "bias", (outputs,), expert) for module, outputs in parts]
+        return np.concatenate(biases).astype(np.float32)
+
+    def norm_weights(self, norm: RmsNorm, size: int) -> Array:
+        """float32 [size]"""
+        return self._read(norm.name, "weight", (size,)).astype(np.float32) + norm.offset
+
+    def check_all_read(self) -> None:
+        """Apart from whole modules that lie beside the model, such as a value head."""
+        modules = {name.partition(".")[0] for name in set(self._tensors.names) - self._unread}
+        if inside := [name for name in self._unread if name.partition(".")[0] in modules]:
+            raise UnsupportedModel(f"the cpu back end has no use for the tensor {min(inside)}")
+
+    def _stored_parts(self, linear: Linear) -> tuple[tuple[str, int], ...]:
+        choice: Linear | None = linear
+        while choice and not self._find(choice.parts[0][0].format(expert=0), "weight"):
+            choice = choice.otherwise
+        return (choice or linear).parts
+
+    def _find(self, module: str, kind: str) -> str | None:
+        """A bare parameter has no ".weight", and a model saved without its head no "model."."""
+        names = [f"{module}.{kind}", *([module] if kind == "weight" else [])]
+        names += [name.removeprefix("model.") for name in names]
+        return next((name for name in names if name in self._tensors.names), None)
+
+    def _read(
+        self, module: str, kind: str, shape: tuple[int, ...], expert: Expert | None = None
+    ) -> Array:
+        index = None
+        if expert and "{expert}" in module:
+            module = module.format(expert=expert[0])
+        elif expert:
+            index, shape = expert[0], (expert[1], *shape)
+        if not (name := self._find(module, kind)):
+            raise OctavoError(f"The checkpoint has no tensor {module}.{kind}.")
+        if (stored := self._tensors.shape(name)) != shape:
+            raise OctavoError(f"{name} has shape {stored}; config.json implies {shape}.")
+        self._unread.discard(name)
+        return self._tensors.read(name, index)

@@ -1,0 +1,62 @@
+"""Built-in texts, each a document and a chat. Weights are balanced on the calibration text, and
+measured on the evaluation text, so that the figure is what a user's own text would give."""
+
+import contextlib
+import tomllib
+from datetime import date
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+from octavo.diagnostics.errors import OctavoError
+from octavo.models.description import Model
+from octavo.text.template import ChatTemplate
+from octavo.text.vocabulary import Vocabulary
+
+_MOST_TOKENS = 384  # of each sequence
+_TODAY = date(2026, 5, 14)  # for templates that show it: the same model gets the same weights
+
+
+class Passage(NamedTuple):
+    tokens: list[int]
+    # The positions at which a server would sample. Models are not trained to predict a template
+    # or a user's words, and the slightest rounding changes what they make of those.
+    sampled: list[int]
+
+
+def sample_text() -> str:
+    """The evaluation text, as plain text."""
+    text = _read("evaluation")
+    return f"{text['document']}\n{_transcript(text['chat'])}"
+
+
+def passages(model: Model, purpose: str) -> list[Passage]:
+    """The document, and the chat as this model would be given it."""
+    text, description = _read(purpose), model.description
+    vocabulary = Vocabulary(model.tokenizer_file)
+    most = min(_MOST_TOKENS, description.context_tokens or _MOST_TOKENS)
+
+    def passage(whole: str, add_special_tokens: bool, replies: list[str]) -> Passage:
+        spans = [range(at, at + len(x)) for x in replies if (at := whole.find(x)) >= 0]
+        tokens = vocabulary.encode(whole, add_special_tokens)[:most]
+        offsets = vocabulary.offsets(whole, add_special_tokens)[1:most]
+        sampled = [n for n, offset in enumerate(offsets) if any(offset in span for span in spans)]
+        # A tokenizer may know more tokens than its model.
+        return Passage([min(token, description.vocab_size - 1) for token in tokens], sampled)
+
+    chat, is_plain = _transcript(text["chat"]), True
+    if source := description.chat_templates.get("default"):
+        with contextlib.suppress(OctavoError):  # a faulty template is for the gateway to report
+            template = ChatTemplate(source, description.special_tokens, "")
+            variables = {"add_generation_prompt": False, "strftime_now": _TODAY.strftime}
+            chat, is_plain = template.render(text["chat"], variables), False
+    replies = [message["content"] for message in text["chat"] if message["role"] == "assistant"]
+    document = passage(text["document"], True, [text["document"]])
+    return [document, passage(chat, is_plain, replies)]
+
+
+def _read(purpose: str) -> dict[str, Any]:
+    return tomllib.loads(files(__name__).joinpath(f"{purpose}.toml").read_text(encoding="utf-8"))
+
+
+def _transcript(messages: list[dict[str, str]]) -> str:
+    return "\n".join(f"{message['role'].title()}: {message['content']}" for message in messages)
