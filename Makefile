@@ -6,13 +6,16 @@ VLLM_PYTHON ?= python3.14
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: serve test test-newest test-vllm test-deploy test-images lint bench
+.PHONY: serve test test-slow test-newest test-vllm test-deploy test-images lint bench
 
 serve: .venv/has-server
 	$(BIN)/octavo serve $(MODEL) $(FLAGS)
 
 test: .venv/has-tests
 	$(BIN)/pytest $(FLAGS)
+
+test-slow: .venv/has-tests
+	$(BIN)/pytest -m "slow and not vllm" --timeout 900 $(FLAGS)
 
 # Servers and cache entries come from a plain `pip install .`, as users get it. It has no OpenVINO.
 test-newest: .venv/has-tests

@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import NotFound, Unavailable
@@ -17,8 +16,6 @@ from octavo.protocol.messages import Ready
 from octavo.text.template import read_template_file
 
 log = logging.getLogger(__name__)
-
-Result = TypeVar("Result")
 
 
 class Service:
@@ -51,7 +48,7 @@ class Service:
             raise Unavailable(f"The server is {self.state}.", code=self.state)
         return self._model
 
-    async def off_loop(self, work: Callable[[], Result]) -> Result:
+    async def off_loop[Result](self, work: Callable[[], Result]) -> Result:
         """For templates, tokenizing and grammars, whose time grows with the request."""
         return await asyncio.get_running_loop().run_in_executor(self._text_threads, work)
 

@@ -6,12 +6,10 @@ import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import xxhash
-
-Content = TypeVar("Content")
 
 _SOURCE = Path(__file__).parents[2]
 _IMPORT = re.compile(r"^from (octavo[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
@@ -37,7 +35,7 @@ def _source_of(module: str) -> str:
     return file.read_text(encoding="utf-8") if file.exists() else ""
 
 
-def read_checked(file: Path, kind: type[Content]) -> Content | None:
+def read_checked[Content](file: Path, kind: type[Content]) -> Content | None:
     """None if it is missing or damaged."""
     try:
         stored = file.read_bytes()

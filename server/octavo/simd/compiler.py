@@ -3,17 +3,13 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, ParamSpec, TypeVar, cast
+from typing import Any, cast
 
 import msgspec
 import numba
 from numba import types
 
 from octavo.simd.structs import numba_type
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
 
 # Kernels never allocate, so numba's reference counting would be pure overhead.
 _OPTIONS = {
@@ -24,12 +20,12 @@ _OPTIONS = {
 }
 
 
-def kernel(function: Function) -> Function:
+def kernel[Function: Callable[..., Any]](function: Function) -> Function:
     """A function that only other kernels call. It is compiled into each entry that does."""
     return cast(Function, numba.njit(**_OPTIONS)(function))
 
 
-def inline(function: Function) -> Function:
+def inline[Function: Callable[..., Any]](function: Function) -> Function:
     """A small kernel, worth a copy in each caller."""
     return cast(Function, numba.njit(forceinline=True, **_OPTIONS)(function))
 
@@ -40,7 +36,7 @@ class MachineCode(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Entry(Generic[Parameters, Result]):
+class Entry[**Parameters, Result]:
     """A kernel that is compiled and cached by itself, and called by address: see `Kernels`.
 
     It takes structs and 64-bit ints and floats, as annotated, and returns such a number or None.

@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from octavo.simd.compiler import Entry, MachineCode, Parameters, Result
+from octavo.simd.compiler import Entry, MachineCode
 from octavo.simd.llvm import I32, I64, Builder, Value
 from octavo.simd.target import InstructionSet
 
@@ -45,7 +45,9 @@ class Kernels:
             self._loaded[entry.name] = engine.get_function_address(code.symbol), engine
         return self._loaded[entry.name][0]
 
-    def bind(self, entry: Entry[Parameters, Result]) -> Callable[Parameters, Result]:
+    def bind[**Parameters, Result](
+        self, entry: Entry[Parameters, Result]
+    ) -> Callable[Parameters, Result]:
         """For Python to call. It runs without the GIL."""
         parameters, result = entry.annotations
         slots = _C_TYPES.get(result, ctypes.c_void_p) * 2

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -12,8 +12,8 @@ from numba.extending import intrinsic
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
 
-Builder: TypeAlias = ir.IRBuilder
-Value: TypeAlias = ir.Value
+type Builder = ir.IRBuilder
+type Value = ir.Value
 Primitive = Callable[..., Any]
 
 # Addresses are plain integers in kernels, so that ordinary arithmetic works on them.

@@ -7,6 +7,7 @@ keeps alive the arrays that it points to. A kernel gets it by reference, and rea
 import ctypes
 import dataclasses
 import functools
+import inspect
 import operator
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, dataclass_transform, get_args, get_origin
@@ -59,7 +60,7 @@ class Struct:
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, eq=False)(cls)
-        fields = cls.__annotations__
+        fields = inspect.get_annotations(cls)
         layout = [
             (name, np.float32 if kind is float else getattr(kind, "dtype", np.int64))
             for name, kind in fields.items()

@@ -7,17 +7,16 @@ result depends on how the text was split.
 import functools
 import re
 from collections.abc import Callable, Generator
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import regex  # unlike `re`, it can say that more text might match
 
 from octavo.text.formats import MARKER
 
-T = TypeVar("T")
-Reading = Generator[None, None, T]
+type Reading[T] = Generator[None, None, T]
 Sink = Callable[[str], object]
-Pattern: TypeAlias = Any  # of `regex`
-Match: TypeAlias = Any
+type Pattern = Any  # of `regex`
+type Match = Any
 
 GAP = r"\s{0,64}"
 NEVER = r"[^\s\S]"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -28,9 +28,6 @@ class Feed(Protocol):
     """Fills buffers of its own, for ops to read, before each step."""
 
     def feed(self, batch: Batch) -> None: ...
-
-
-AnyFeed = TypeVar("AnyFeed", bound=Feed)
 
 
 class Workspace:
@@ -75,7 +72,7 @@ class Program:
         self._ops.append((plan, run, reads))
         self._table = None
 
-    def feed(self, make: Callable[..., AnyFeed], *key: Hashable) -> AnyFeed:
+    def feed[AnyFeed: Feed](self, make: Callable[..., AnyFeed], *key: Hashable) -> AnyFeed:
         """`make(self, *key)`, which ops that give the same key share."""
         if (make, key) not in self._feeds:
             self._feeds[make, key] = make(self, *key)

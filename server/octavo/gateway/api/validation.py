@@ -4,7 +4,7 @@ import functools
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -21,7 +21,6 @@ _SHOULD_BE = "Input should be "
 _MEDIA = {"image", "image_url", "input_image", "input_audio", "audio_url", "video_url"}
 _MEDIA |= {"file", "input_file", "document"}
 
-Model = TypeVar("Model", bound=BaseModel)
 Path = tuple[str | int, ...]
 _Unknown = tuple[Path, type[BaseModel], dict[str, Any]]  # with the object that holds the field
 
@@ -45,7 +44,7 @@ class _Problem:
         return len(self.path), indices, not (self.is_wrong_type or self.is_missing)
 
 
-def validate(models: Sequence[type[Model]], body: object) -> Model:
+def validate[Model: BaseModel](models: Sequence[type[Model]], body: object) -> Model:
     """As the one of `models` that has most of the body's fields."""
     if not isinstance(body, dict):
         raise BadRequest("The body must be a JSON object.")
