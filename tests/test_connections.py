@@ -92,7 +92,7 @@ def test_a_head_may_reach_each_limit(server, send):
         return (PROBE + b"X: ").ljust(size - 4, b"a") + b"\r\n\r\n"
 
     def with_url(size):
-        return b"GET %b HTTP/1.1\r\n\r\n" % b"/livez?".ljust(size, b"a")
+        return b"GET %b HTTP/1.1\r\nHost: a\r\n\r\n" % b"/livez?".ljust(size, b"a")
 
     def with_lines(count):
         return PROBE + b"a:b\r\n" * (count - 1) + b"\r\n"
@@ -106,6 +106,15 @@ def test_a_head_may_reach_each_limit(server, send):
         for size, expected in (most, 200), (most, 200), (most + 1, status):
             connection.sendall(make(size))
             assert reply_on(connection)[0] == expected
+
+
+def test_bad_http_is_refused_with_its_cause(server, send):
+    for head, cause in (
+        (PROBE + b"Host: b\r\n", "Host"),
+        (POST + b"Content-Length: a\r\n", "Length"),
+    ):
+        status, reply = reply_on(send(server, head + b"\r\n"))
+        assert (status, cause in reply["error"]["message"]) == (400, True)
 
 
 def test_silence_and_trickles_time_out_but_a_slow_upload_does_not(server, send):
@@ -179,6 +188,7 @@ def test_an_offer_to_upgrade_is_declined_and_the_body_kept(server, send, protoco
         [head + LENGTH + BODY],
         [head + LENGTH, BODY],
         [head + CHUNKED + b"%x\r\n%b\r\n0\r\n\r\n" % (len(BODY), BODY)],
+        [head + b"Connection: close\r\n" + LENGTH + BODY + PROBE],
     ):
         for part in parts:
             connection.sendall(part)

@@ -57,7 +57,7 @@ class Connection(HttpToolsProtocol):
         self._is_in_body = False
         self._head_bytes = 0  # since the last byte of a body, so trailers count too
         self._unanswered: deque[RequestResponseCycle] = deque()
-        self._deadline = 0.0
+        self._arrival_deadline = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -70,21 +70,21 @@ class Connection(HttpToolsProtocol):
         self._abandon()
         super().connection_lost(exc)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         if self._is_refused:
             return
         self._unset_keepalive_if_required()
         # Each byte earns a little time, so a trickle runs out of it just as silence does.
         latest = self.loop.time() + limits.REQUEST_SILENCE_S
-        earned = self._deadline + len(data) / limits.REQUEST_BYTES_PER_S
-        self._deadline = min(earned, latest) if self.is_receiving else latest
+        earned = self._arrival_deadline + len(data) / limits.REQUEST_BYTES_PER_S
+        self._arrival_deadline = min(earned, latest) if self.is_receiving else latest
         self.is_receiving = True
         try:
-            self._parse(data)
+            self._parse(bytes(data))
         except ApiError as error:
             return self.refuse(error)
         if self.is_receiving and not self._timer:
-            self._timer = self.loop.call_at(self._deadline, self._check_deadline)
+            self._timer = self.loop.call_at(self._arrival_deadline, self._check_deadline)
         if self._is_answered_early:  # the body is thrown away, as fast as it comes
             self.flow.pause_reading()
             self.loop.call_soon(self._resume_reading)  # after the other connections' turn
@@ -169,7 +169,7 @@ class Connection(HttpToolsProtocol):
                 data = self._decline_upgrade() + part[upgrade.args[0] :] + data
             except httptools.HttpParserError as error:
                 cause = error.__context__  # of an error in a callback
-                invalid = BadRequest("The request is not valid HTTP/1.1.")
+                invalid = BadRequest(f"The request is not valid HTTP/1.1: {cause or error}.")
                 raise (cause if isinstance(cause, ApiError) else invalid) from None
             if self._head_bytes >= limits.HEAD_BYTES:
                 self._check_head()
@@ -188,6 +188,7 @@ class Connection(HttpToolsProtocol):
         if method == b"CONNECT":
             raise BadRequest("This server is not a proxy.")
         self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's is
         self._head_bytes = 0
         lines = [b"%b:%b" % header for header in self.headers if header[0] != b"upgrade"]
         return b"\r\n".join(
@@ -199,9 +200,9 @@ class Connection(HttpToolsProtocol):
         if not self.is_receiving:
             return
         if self._awaits_earlier_reply:  # the server is the one that is slow
-            self._deadline = self.loop.time() + limits.REQUEST_SILENCE_S
-        if self.loop.time() < self._deadline:
-            self._timer = self.loop.call_at(self._deadline, self._check_deadline)
+            self._arrival_deadline = self.loop.time() + limits.REQUEST_SILENCE_S
+        if self.loop.time() < self._arrival_deadline:
+            self._timer = self.loop.call_at(self._arrival_deadline, self._check_deadline)
         else:
             self.refuse(_RequestTimeout("The request stopped arriving, or came too slowly."))
 
