@@ -16,6 +16,7 @@ from support import servers
 ROOT = Path(__file__).parents[2]
 BASE = "localhost/base"
 GAUDI_BASE = "localhost/gaudi"
+_DEBIAN = "localhost/debian"
 CA_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 _HUB_VARIABLES = "HF_ENDPOINT", "HF_HUB_DISABLE_XET", "HF_HUB_DOWNLOAD_TIMEOUT"
 
@@ -30,26 +31,48 @@ def megabytes(folder):
     return int(output_of("du", "--summarize", "--apparent-size", "-BMB", folder).split("MB")[0])
 
 
-def make_debian(folder):
-    packages = "--include=python3,python3-venv,ca-certificates"
-    output_of("debootstrap", "--variant=minbase", packages, "bookworm", folder)
-    shutil.rmtree(folder / "var/cache/apt/archives")
-
-
 class Builder:
-    def __init__(self, folder, base_files):
-        self._folder = folder
+    """Makes stand-ins for the images' bases from Debian and conda-forge, and builds on them."""
+
+    def __init__(self, folder):
+        self.folder, debian = folder, folder / "debian"
+        packages = "--variant=minbase", "--include=ca-certificates"
+        output_of("debootstrap", *packages, "bookworm", debian)
+        shutil.rmtree(debian / "var/cache/apt/archives")
         # Downloads inside trust what this machine trusts, which matters behind a proxy.
-        shutil.copy(ssl.get_default_verify_paths().cafile, f"{base_files}{CA_BUNDLE}")
-        (base_files / "etc/pip.conf").write_text(f"[global]\ncert = {CA_BUNDLE}\n")
-        container = self.buildah("from", "scratch")
-        self.buildah("add", container, base_files, "/")
-        self.buildah("config", "--env=PATH=/usr/sbin:/usr/bin", container)
-        self.buildah("commit", "--rm", container, BASE)
+        shutil.copy(ssl.get_default_verify_paths().cafile, f"{debian}{CA_BUNDLE}")
+        (debian / "etc/pip.conf").write_text(f"[global]\ncert = {CA_BUNDLE}\n")
+        self._add("scratch", debian, "/", _DEBIAN)
 
     def buildah(self, *arguments):
-        storage = f"--root={self._folder}/storage", f"--runroot={self._folder}/run"
-        return output_of("buildah", *storage, "--storage-driver=vfs", *arguments)
+        storage = f"--root={self.folder}/storage", f"--runroot={self.folder}/run"
+        return output_of("buildah", *storage, "--storage-driver=overlay", *arguments)
+
+    def _add(self, base, files, place, tag):
+        container = self.buildah("from", "--pull-never", base)
+        self.buildah("add", container, files, place)
+        self.buildah("config", "--env=PATH=/usr/local/bin:/usr/sbin:/usr/bin", container)
+        self.buildah("commit", "--rm", container, tag)
+        shutil.rmtree(files)
+
+    def make_base(self, tag, *packages):
+        """Debian with conda-forge's `packages` in /usr/local, where Python's own images have it."""
+        files = self.folder / "conda"
+        create = "micromamba", "create", "--yes", "--no-pyc", "--channel=conda-forge"
+        output_of(*create, f"--prefix={files}", "--relocate-prefix=/usr/local", *packages)
+        for linker in list(files.rglob("ld")):  # it comes with conda-forge's Python only
+            linker.unlink()
+        self._add(_DEBIAN, files, "/usr/local", tag)
+
+    def make_gaudi_base(self, torch_version, *packages):
+        """In Intel's image's place: a CPU build of torch under its version, and `packages`."""
+        self.make_base(GAUDI_BASE, "python=3.12", "pip", "pytorch=2.13.0=cpu_generic*")
+        self.buildah(
+            *("build", "--isolation=chroot", "--pull-never", f"--tag={GAUDI_BASE}"),
+            *(f"--build-arg=BASE={GAUDI_BASE}", f"--build-arg=TORCH_VERSION={torch_version}"),
+            f"--build-arg=PACKAGES={' '.join(packages)}",
+            Path(__file__).with_name("gaudi_base"),
+        )
 
     def build(self, name, *options, base=BASE):
         tag = f"octavo:{name}"
@@ -63,31 +86,14 @@ class Builder:
         files = self.buildah("mount", self.buildah("from", "--pull-never", tag))
         return Image(name, config, Path(files))
 
-    def build_gaudi_base(self, torch_version, *packages):
-        """In Intel's image's place: a CPU build of torch under its version, and `packages`."""
-        self.buildah(
-            *("build", "--isolation=chroot", "--pull-never", f"--tag={GAUDI_BASE}"),
-            *(f"--build-arg=BASE={BASE}", f"--build-arg=TORCH_VERSION={torch_version}"),
-            *(f"--build-arg=PACKAGES={' '.join(packages)}", *self.local_torch_options()),
-            Path(__file__).with_name("gaudi_base"),
-        )
-
-    def local_torch_options(self):
-        """Torch's CPU wheel from PIP_FIND_LINKS, for a machine that cannot reach its index."""
-        folders = os.environ.get("PIP_FIND_LINKS", "").split()
-        wheels = [wheel for folder in folders for wheel in Path(folder).glob("torch-*+cpu-*.whl")]
-        if not wheels:
-            return []
-        (page := self._folder / "index/torch").mkdir(parents=True, exist_ok=True)
-        for wheel in wheels:
-            shutil.copy(wheel, page)
-        (page / "index.html").write_text("".join(f'<a href="{w.name}"></a>' for w in wheels))
-        return [f"--volume={page.parent}:/index:ro", "--build-arg=TORCH_INDEX=file:///index"]
+    def close(self):
+        self.buildah("rm", "--all")  # which unmounts them
 
 
 class Image:
     def __init__(self, name, config, files):
         self.name, self.config, self.files = name, config, files
+        self.lent_packages = []  # folders of this machine, which containers can import
 
     def new_volume(self, path):
         """As an engine makes one: with the owner and mode of the image's folder."""
@@ -104,12 +110,16 @@ class Image:
         environment = dict(entry.split("=", 1) for entry in self.config["Env"])
         environment |= {name: os.environ[name] for name in _HUB_VARIABLES if name in os.environ}
         environment |= {"SSL_CERT_FILE": CA_BUNDLE} | variables
+        mounts = ["--bind", volume, *self.config["Volumes"]]
+        for package in self.lent_packages:
+            environment["PYTHONPATH"] = "/tmp/lent"
+            mounts += "--dir", "/tmp/lent", "--ro-bind", package, f"/tmp/lent/{package.name}"
         return [
             *("bwrap", "--unshare-pid", "--as-pid-1", "--ro-bind", self.files, "/"),
             *("--proc", "/proc", "--dev", "/dev", "--ro-bind", "/sys", "/sys"),
             *("--ro-bind", "/etc/resolv.conf", "/etc/resolv.conf"),
             *("--perms", "1777", "--tmpfs", "/tmp", "--perms", "1777", "--tmpfs", "/dev/shm"),
-            *("--bind", volume, *self.config["Volumes"], "--chdir", self.config["WorkingDir"]),
+            *(*mounts, "--chdir", self.config["WorkingDir"]),
             *("setpriv", f"--reuid={uid}", f"--regid={gid}", "--clear-groups"),
             *("--inh-caps=-all", "--bounding-set=-all"),
             *("env", "-i", *(f"{name}={value}" for name, value in environment.items())),
