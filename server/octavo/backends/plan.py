@@ -66,6 +66,11 @@ def wanted_context(settings: Settings, context_tokens: int | None) -> int:
     return wanted
 
 
+def modest_cache_bytes(room_bytes: int, memory_bytes: int) -> int:
+    """Prefix caching fills any cache in time, and weights that no longer fit are read from disk."""
+    return int(max(room_bytes - _SPARE_SHARE * memory_bytes, room_bytes / 4) / 2)
+
+
 def plan_resources(
     settings: Settings,
     host: Host,
@@ -92,8 +97,7 @@ def plan_resources(
             f"Too little memory: {memory} cannot hold {size_text(weight_bytes)} of weights{cache} "
             f"and {size_text(working_bytes)} to work in."
         )
-    # Prefix caching fills any cache in time, and weights that no longer fit are read from disk.
-    modest = int(max(room - _SPARE_SHARE * host.memory_bytes, room / 4) / 2)
+    modest = modest_cache_bytes(room, host.memory_bytes)
     usual = min(_USUAL_CACHE_BYTES, modest, settings.max_num_seqs * context_bytes(wanted))
     most = room if settings.max_model_len else modest
     cache_bytes = size or max(usual, min(context_bytes(wanted), most), context_bytes(1))
