@@ -11,10 +11,11 @@ import torch
 from click.testing import CliRunner
 
 from octavo.backends.hpu.calibration.run import calibrate
-from octavo.backends.hpu.checkpoint import Weights
+from octavo.backends.hpu.checkpoint import digest_of
 from octavo.cli.commands import check
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
+from octavo.models.formats.safetensors import Safetensors
 from support import gaudi, models
 
 RELEASED = Path(__file__).parent / "data/calibration-0.2.0"
@@ -106,7 +107,7 @@ def test_the_digest_is_of_the_stored_bytes_in_any_format(tmp_path):
     safetensors.torch.save_file(tensors, path := tmp_path / "model.safetensors")
     stored = dict(safetensors.deserialize(path.read_bytes()))
     expected = hashlib.sha256(b"".join(stored[name]["data"][:4096] for name in sorted(stored)))
-    assert Weights([path]).digest() == expected.hexdigest()
+    assert digest_of(Safetensors([path])) == expected.hexdigest()
 
 
 def test_one_card_needs_all_the_experts(released, plan):

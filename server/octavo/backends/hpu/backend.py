@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from octavo.backends.hpu import arguments, preflight, warm_up
-from octavo.backends.hpu.checkpoint import quantization_of, weights_on_disk
+from octavo.backends.hpu.checkpoint import weights_on_disk
 from octavo.backends.hpu.device import detect_gaudi
 from octavo.backends.hpu.inc_config import IncConfig, read_config
 from octavo.backends.hpu.layout import Layout
@@ -23,7 +23,7 @@ from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
 from octavo.engine.interfaces import Engine
 from octavo.models.description import Model
-from octavo.models.fp8_config import recognise_fp8
+from octavo.models.formats.quantization import read_quantization
 
 _CACHE_FORMATS = {"fp8_inc": "fp8_inc", "bf16": "auto"}  # by vLLM's names
 _TRUE = "true", "t", "1", "yes", "y", "on"  # as the plugin reads its switches
@@ -41,9 +41,9 @@ class HpuBackend(VllmBackend):
         self.generation, self.layout = generation_of(settings), Layout.of(self.arguments)
         self.arguments = arguments.DEFAULTS | self.arguments | arguments.FIXED
         self.plan.reasons["Back end"] = f"{self.generation}, {self.plan.reasons['Back end']}"
-        self._checkpoint = recognise_fp8(model.description.config)
+        self._quantization = read_quantization(model.description.config)
         self._measured: tuple[IncConfig, Path] | None = None
-        check_alignment(settings, self._checkpoint)
+        check_alignment(settings, self._quantization.fp8)
         if path := config_path_of(settings):
             self._plan_inc(read_config(path), path)
         else:
@@ -52,7 +52,7 @@ class HpuBackend(VllmBackend):
         self._plan_graph_cache()
 
     def _plan_inc(self, config: IncConfig, path: Path) -> None:
-        if self._checkpoint and self._checkpoint.strategy == "tensor":
+        if (fp8 := self._quantization.fp8) and fp8.strategy == "tensor":
             raise OctavoError(
                 f"{self.settings.model} is in FP8 already and needs no calibration. "
                 "Serve it without --quant-config and QUANT_CONFIG."
@@ -69,7 +69,7 @@ class HpuBackend(VllmBackend):
             )
         preflight.check_method(config, self.generation)
         preflight.check_environment(config, os.environ)
-        if not quantization_of(self.model):  # vLLM refuses a method other than the checkpoint's
+        if not self._quantization.method:  # vLLM refuses a method other than the checkpoint's
             self.arguments["quantization"] = "inc"
         self._set_weights("fp8", f"by INC, {config.method_name.lower()}, from {path}")
         if config.quantizes_cache:
@@ -80,15 +80,16 @@ class HpuBackend(VllmBackend):
         self._check_files()
 
     def _plan_checkpoint(self) -> None:
-        if checkpoint := self._checkpoint:
+        method, fp8 = self._quantization.method, self._quantization.fp8
+        if fp8:
             aligned = self._switch("HPU_ALIGNED_SCALE", self.settings.gaudi_aligned_scales)
             scales = "scales aligned to the hardware" if aligned else "its own scales"
-            self._set_weights("fp8", f"a {checkpoint.library} checkpoint, with {scales}")
-        elif method := quantization_of(self.model).get("quant_method"):
+            self._set_weights("fp8", f"a {method} checkpoint, with {scales}")
+        elif method:
             self._set_weights("checkpoint", f"quantized by {method}")
         else:
             self._set_weights("bf16", "no INC config was given; `octavo calibrate` leads to FP8")
-        if checkpoint and checkpoint.has_cache_scales:
+        if fp8 and fp8.has_cache_scales:
             self._set_cache("fp8_inc", "the checkpoint has scales for it")
         else:
             self._set_cache("bf16", "there are no scales for it")

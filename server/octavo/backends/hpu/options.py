@@ -6,7 +6,7 @@ from pathlib import Path
 from octavo.backends.hpu.device import detect_gaudi
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
-from octavo.models.fp8_config import Fp8Checkpoint
+from octavo.models.formats.quantization import Fp8Scheme
 
 
 class MeasuringSettings(Settings):
@@ -34,8 +34,8 @@ def config_path_of(settings: Settings) -> Path | None:
     return Path(variable.strip()).expanduser().absolute()
 
 
-def check_alignment(settings: Settings, checkpoint: Fp8Checkpoint | None) -> None:
-    alignable = checkpoint and checkpoint.has_static_scales and not config_path_of(settings)
+def check_alignment(settings: Settings, fp8: Fp8Scheme | None) -> None:
+    alignable = fp8 and fp8.has_static_scales and not config_path_of(settings)
     if settings.gaudi_aligned_scales and not alignable:
         raise OctavoError(
             "--gaudi-aligned-scales is for FP8 checkpoints with static scales. Drop it. "

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from octavo.backends.hpu import scales
-from octavo.backends.hpu.checkpoint import Weights, shape_of, weights_on_disk
+from octavo.backends.hpu.checkpoint import digest_of, largest_in, shape_of, weights_on_disk
 from octavo.backends.hpu.device import GENERATIONS
 from octavo.backends.hpu.inc_config import IncConfig, Modules, read_config
 from octavo.backends.hpu.layout import Layout, check_layout, expert_count
@@ -26,6 +26,7 @@ from octavo.backends.hpu.measurements import (
 )
 from octavo.diagnostics.errors import OctavoError
 from octavo.models.description import Model
+from octavo.models.formats.safetensors import Safetensors
 
 _RECALIBRATE = "Run `octavo calibrate` for this model on this card."
 _INTEL_FOLDERS = {"g2": "gaudi2", "g3": "gaudi3"}
@@ -183,15 +184,16 @@ def _check_model(
             raise refuse(f"its {key} is {value}, not {shape.get(key)}")
     if not (shards := weights_on_disk(model)):
         return "the weights are compared once downloaded"
-    weights = Weights(shards)
+    weights = Safetensors(shards)
     if manifest:
-        if manifest.weights_digest != weights.digest():
+        if manifest.weights_digest != digest_of(weights):
             raise refuse("its weights differ")
         return "the weights match"
     # vLLM keeps this projection's name and values, and only splits it among the ranks.
     name = next((name for name in ranks[0] if name.endswith(".o_proj")), "")
     found_in = [nodes[name].params.get("weight") for nodes in ranks if name in nodes]
-    if not found_in or None in found_in or (actual := weights.largest(f"{name}.weight")) is None:
+    actual = largest_in(weights, f"{name}.weight")
+    if not found_in or None in found_in or actual is None:
         return "the weights could not be compared"
     if not math.isclose(recorded := max(map(largest, found_in)), actual, rel_tol=0.01):
         raise refuse(f"its largest weight in {name} is {recorded:.4g}, not {actual:.4g}")

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from octavo.backends.hpu import preflight
-from octavo.backends.hpu.checkpoint import quantization_of
 from octavo.backends.hpu.inc_config import IncConfig, parse_config, read_keys
 from octavo.backends.hpu.options import check_alignment, config_path_of, generation_of
 from octavo.backends.hpu.scales import E4M3_MAX
@@ -21,7 +20,7 @@ from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
 from octavo.engine.interfaces import Logits
 from octavo.models.description import Model
-from octavo.models.fp8_config import Fp8Checkpoint, recognise_fp8
+from octavo.models.formats.quantization import Fp8Scheme, read_quantization
 
 # INC reads both as it is imported. It must leave a card alone, and would log every module.
 os.environ["INC_TARGET_DEVICE"] = "cpu"
@@ -68,18 +67,19 @@ _IN_VLLM = {
 
 def variants(settings: Settings, model: Model, tokens: list[int]) -> Variants:
     """The reference, then each way of quantizing it, with a label."""
-    generation, checkpoint = generation_of(settings), recognise_fp8(model.description.config)
-    check_alignment(settings, checkpoint)
+    generation, quantization = generation_of(settings), read_quantization(model.description.config)
+    check_alignment(settings, fp8 := quantization.fp8)
     transformers.logging.disable_progress_bar()
     path = config_path_of(settings)
-    if checkpoint and checkpoint.library == "compressed-tensors" and checkpoint.strategy != "block":
+    is_compressed = quantization.method == "compressed-tensors" and not quantization.beyond_fp8
+    if is_compressed and fp8 and fp8.strategy != "block":
         if path:
             raise OctavoError(
                 "An FP8 checkpoint is simulated with its own scales. "
                 "Drop --quant-config and QUANT_CONFIG."
             )
-        return _checkpoint_variants(model, checkpoint, generation)
-    if quantization_of(model):
+        return _checkpoint_variants(model, fp8, generation)
+    if quantization.method:
         raise OctavoError(
             f"Cannot simulate {settings.model}. Give an unquantized model, or a compressed-tensors "
             "FP8 checkpoint with a scale per tensor or channel."
@@ -194,16 +194,16 @@ def _clipper(limit: float) -> Callable[[Any], Any]:
     return lambda values: values.clamp(-limit, limit)
 
 
-def _checkpoint_variants(model: Model, checkpoint: Fp8Checkpoint, generation: str) -> Variants:
+def _checkpoint_variants(model: Model, fp8: Fp8Scheme, generation: str) -> Variants:
     tensors: dict[str, Any] = {}
     for path in model.source.fetch_weights():
         tensors |= safetensors.torch.load_file(path)
     layers = [name.removesuffix(".weight_scale") for name in tensors if "weight_scale" in name]
     # The plugin fits a range of 448 into Gaudi 2's by halving values and doubling scales.
-    factor = 2 if generation == "gaudi2" and not checkpoint.has_gaudi2_range else 1
+    factor = 2 if generation == "gaudi2" and not fp8.has_gaudi2_range else 1
 
     yield "fp8 weights only", _dequantized(model, tensors, layers, 1)
-    for aligned in (False, True) if checkpoint.has_static_scales else (False,):
+    for aligned in (False, True) if fp8.has_static_scales else (False,):
         network = _dequantized(model, tensors, layers, factor)
         for name in layers:
             if (scale := tensors.get(f"{name}.input_scale")) is not None:

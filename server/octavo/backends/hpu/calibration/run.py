@@ -19,7 +19,7 @@ from octavo.backends.hpu import preflight
 from octavo.backends.hpu.backend import HpuBackend
 from octavo.backends.hpu.calibration import ranges
 from octavo.backends.hpu.calibration.prompts import Prompt, tokenize
-from octavo.backends.hpu.checkpoint import Weights, shape_of
+from octavo.backends.hpu.checkpoint import digest_of, shape_of
 from octavo.backends.hpu.inc_config import IncConfig, parse_config, read_keys
 from octavo.backends.hpu.layout import Layout, expert_count
 from octavo.backends.hpu.manifest import FORMAT, Manifest, manifest_path
@@ -29,6 +29,7 @@ from octavo.config.host import inspect_host
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
 from octavo.models.description import Model, open_model
+from octavo.models.formats.safetensors import Safetensors
 from octavo.protocol.messages import Sampling
 
 # Runs prompts on a worker with these settings, and says how many tokens it generated.
@@ -140,7 +141,7 @@ def _fill(
         format=FORMAT,
         model=settings.model,
         shape=shape_of(model),
-        weights_digest=Weights(model.source.fetch_weights()).digest(),
+        weights_digest=digest_of(Safetensors(model.source.fetch_weights())),
         device=backend.generation,
         prompts=len(token_ids),
         tokens=sum(map(len, token_ids)) + generated,
