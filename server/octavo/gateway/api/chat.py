@@ -11,8 +11,9 @@ from pydantic import Field
 from octavo.diagnostics.errors import BadRequest
 from octavo.gateway.api.chunks import ChoicesDialect
 from octavo.gateway.api.conversation import ConversationFields, Function, ToolName
+from octavo.gateway.api.prompts import PromptFields
 from octavo.gateway.api.routing import RequestModel, TheService, make_router
-from octavo.gateway.api.sampling import Count, SamplingFields, TopLogprobs
+from octavo.gateway.api.sampling import Count, TopLogprobs
 from octavo.gateway.exchange import Exchange, Json
 from octavo.gateway.generation import Piece, ScoredToken, ThinkingBudget, Usage
 from octavo.gateway.served_model import ServedModel
@@ -34,7 +35,7 @@ class NamedToolChoice(RequestModel):
     function: FunctionName
 
 
-class ChatRequest(SamplingFields, ConversationFields):
+class ChatRequest(PromptFields, ConversationFields):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     tool_choice: Literal["auto", "required", "none"] | NamedToolChoice = "auto"
@@ -62,8 +63,9 @@ class Chat:
         self._body, self._model = body, model
         offered = [] if body.tool_choice == "none" else body.tools
         prompt, vocabulary = body.prompt(model, offered), model.vocabulary
-        model.check_ids(prompt.ids, "messages")  # a tokenizer may know more tokens than its model
-        limit = model.reply_limit(len(prompt.ids), body.token_limit, None, "messages")
+        ids = body.truncated(prompt.ids, body.most_prompt_tokens(model, body.token_limit))
+        model.check_ids(ids, "messages")  # a tokenizer may know more tokens than its model
+        limit = model.reply_limit(len(ids), body.token_limit, None, "messages")
 
         self._answer, tools = body.constraint(limit), self._callable_tools()
         self._enforced = self._enforced_tools(tools, limit)
@@ -78,11 +80,14 @@ class Chat:
             is_exact=bool(self._answer),
             drops_space=vocabulary.adds_space and not self._answer,
         )
+        alternatives = body.alternatives(body.top_logprobs if body.logprobs else None)
+        body.check_scored(len(ids) * body.scores_prompt, alternatives)
         jobs = body.jobs(
             model,
-            prompt.ids,
+            ids,
             limit,
-            logprobs=body.top_logprobs if body.logprobs else None,
+            logprobs=alternatives,
+            with_prompt_logprobs=body.scores_prompt,
             constraint=self._constraint(prompt.phase),
             shown_ids=frozenset(marker_tokens(form, vocabulary).values()),
         )
@@ -95,7 +100,7 @@ class Chat:
         return piece.parts, piece.finish_reason
 
     def logprobs(self, tokens: list[ScoredToken]) -> list[Json]:
-        vocabulary = self._model.vocabulary
+        vocabulary, count = self._model.vocabulary, self._body.top_logprobs
 
         def entry(token: int, logprob: float) -> Json:
             raw = list(vocabulary.bytes_of(token))
@@ -103,7 +108,11 @@ class Chat:
 
         return [
             entry(token.id, token.score.logprob)
-            | {"top_logprobs": list(map(entry, token.score.top_ids, token.score.top_logprobs))}
+            | {
+                "top_logprobs": list(
+                    map(entry, token.score.top_ids[:count], token.score.top_logprobs)
+                )
+            }
             for token in tokens
         ]
 
@@ -174,6 +183,11 @@ class _ChatCompletion(ChoicesDialect):
         super().__init__(model_name, body.stream_options)
         self._chat, self._wants_logprobs = Chat(body, model), body.logprobs
         self.jobs = self._chat.jobs
+        self._prompt_scores = functools.partial(body.prompt_scores, model.vocabulary)
+
+    def whole(self, pieces: list[Piece], usage: Usage) -> Json:
+        scores = self._prompt_scores(self.jobs[0].prompt, pieces[0].prompt_logprobs)
+        return super().whole(pieces, usage) | scores
 
     def events(self, piece: Piece, usage: Usage) -> Iterator[bytes]:
         # The role waits for the first token, since benchmarks time the first chunk. It has a chunk

@@ -1,16 +1,13 @@
 """/v1/completions"""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
 
 from fastapi import Response
-from pydantic import Field
 
 from octavo.diagnostics.errors import BadRequest
-from octavo.gateway import limits
 from octavo.gateway.api.chunks import ChoicesDialect
+from octavo.gateway.api.completions_input import CompletionRequest, PromptEncoder
 from octavo.gateway.api.routing import TheService, make_router
-from octavo.gateway.api.sampling import SamplingFields, TopLogprobs
 from octavo.gateway.exchange import Exchange, Json
 from octavo.gateway.generation import Piece
 from octavo.gateway.served_model import ServedModel
@@ -18,26 +15,6 @@ from octavo.protocol.messages import Logprobs
 from octavo.text.detokenizer import Detokenizer, TextOptions
 
 router = make_router()
-
-_USUAL_MAX_TOKENS = 16  # as OpenAI's
-_nonempty = Field(min_length=1, fail_fast=True)
-_Ids = Annotated[list[int], _nonempty]
-
-
-class CompletionRequest(SamplingFields):
-    prompt: str | _Ids | Annotated[list[str], _nonempty] | Annotated[list[_Ids], _nonempty]
-    echo: bool = False
-    logprobs: TopLogprobs | None = None
-    add_special_tokens: bool = True
-    """For text prompts. Token ids are never added to."""
-    best_of: int | None = None
-    """Only equal to n."""
-    suffix: Literal[""] = ""
-
-    @property
-    def prompts(self) -> list[Any]:
-        is_single = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
-        return [self.prompt] if is_single else list(self.prompt)
 
 
 @dataclass(frozen=True)
@@ -58,28 +35,28 @@ class _Completion(ChoicesDialect):
         self._body, self._vocabulary = body, model.vocabulary
         self._echoes: list[_Echo] = []
         self.jobs = []
-        constraint, scored = body.checked(body.constraint(body.token_limit or _USUAL_MAX_TOKENS)), 0
-        scores_prompt = body.echo and body.logprobs is not None
+        constraint = body.checked(body.constraint(min(body.reply_tokens, model.max_len)))
+        encoder = PromptEncoder(body, model)
+        alternatives, scored = body.alternatives(body.logprobs), 0
+        scores_prompt = body.scores_prompt or (body.echo and body.logprobs is not None)
         for prompt in body.prompts:
-            is_text = isinstance(prompt, str)
-            ids = model.encode(prompt, body.add_special_tokens, "prompt") if is_text else prompt
-            limit = model.reply_limit(len(ids), body.token_limit, _USUAL_MAX_TOKENS, "prompt")
+            ids, is_whole = encoder.encode(prompt)
+            limit = model.reply_limit(len(ids), body.reply_tokens, None, "prompt")
             model.check_ids(ids, "prompt")
-            scored += scores_prompt * len(ids) * body.n * ((body.logprobs or 0) + 1)
-            if scored > limits.PROMPT_LOGPROBS:
-                message = (
-                    f"Over {limits.PROMPT_LOGPROBS} prompt logprobs. Send fewer prompts at once."
-                )
-                raise BadRequest(message, param="logprobs")
+            scored += scores_prompt * len(ids)
+            body.check_scored(scored, alternatives)
             self.jobs += body.jobs(
                 model,
                 ids,
                 limit,
-                logprobs=body.logprobs,
+                logprobs=alternatives,
                 constraint=constraint,
                 with_prompt_logprobs=scores_prompt,
+                more_ends=encoder.end_ids,
             )
-            self._echoes.append(self._echo(prompt) if body.echo else _Echo("", []))
+            self._echoes.append(
+                self._echo(prompt if is_whole else ids) if body.echo else _Echo("", [])
+            )
 
     def _echo(self, prompt: str | list[int]) -> _Echo:
         if isinstance(prompt, str):
@@ -106,14 +83,18 @@ class _Completion(ChoicesDialect):
             "text": text,
             "logprobs": None if self._body.logprobs is None else self._logprobs(rows),
             "finish_reason": piece.finish_reason,
-        }
+        } | self._body.prompt_scores(
+            self._vocabulary, self.jobs[piece.index].prompt, piece.prompt_logprobs
+        )
 
     def _logprobs(self, rows: list[tuple[int, Logprobs | None, int]]) -> Json:
         name_of = self._vocabulary.name_of
 
         def alternatives(token: int, score: Logprobs) -> dict[str, float]:
             best: dict[str, float] = {}
-            for other, logprob in zip(score.top_ids, score.top_logprobs, strict=True):
+            for other, logprob in zip(
+                score.top_ids[: self._body.logprobs], score.top_logprobs, strict=False
+            ):
                 best.setdefault(name_of(other), logprob)  # where names clash, the likelier stays
             best.setdefault(name_of(token), score.logprob)
             return best

@@ -21,9 +21,13 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 _Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 _Stops = Annotated[list[_Stop], Field(max_length=limits.STOP_STRINGS, fail_fast=True)]
+_SchemaOrText = Schema | Annotated[str, Field(max_length=limits.GRAMMAR_CHARACTERS)]
+_Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
 _TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 
 _SCHEMA = msgspec.json.Decoder[Schema | bool](Schema | bool)
+_ANY_OBJECT = Constraint("json_schema", '{"type": "object"}')
+_GUIDED = "guided_json", "guided_regex", "guided_choice", "guided_grammar"
 _MODEL_DEFAULTS = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
 
@@ -54,12 +58,10 @@ class ResponseFormat(RequestModel):
 
 
 class StructuredOutputs(RequestModel):
-    json_: Schema | Annotated[str, Field(max_length=limits.GRAMMAR_CHARACTERS)] | None = Field(
-        None, alias="json"
-    )
+    json_: _SchemaOrText | None = Field(None, alias="json")
     json_object: Literal[True] | None = None
     regex: str | None = None
-    choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
+    choice: _Choices | None = None
     grammar: str | None = None
     """In Lark or GBNF."""
 
@@ -69,15 +71,20 @@ class StructuredOutputs(RequestModel):
             raise ValueError("Give one of json, json_object, regex, choice and grammar")
         return self
 
-    @property
-    def schema_(self) -> Schema | bool:
-        if not isinstance(self.json_, str):
-            return self.json_ or {}
+    def constraint(self, max_tokens: int, param: str) -> Constraint:
+        if self.json_object:
+            return _ANY_OBJECT
+        if self.choice:
+            return Constraint("regex", choice_regex(self.choice))
+        if self.regex is not None:
+            return Constraint("regex", self.regex)
+        if self.grammar is not None:
+            return Constraint("grammar", self.grammar)
         try:
-            return _SCHEMA.decode(self.json_)
+            schema = _SCHEMA.decode(self.json_) if isinstance(self.json_, str) else self.json_ or {}
         except (msgspec.DecodeError, RecursionError) as error:
-            message = f"structured_outputs.json is not a schema: {error}."
-            raise BadRequest(message, param="structured_outputs") from None
+            raise BadRequest(f"{param} is not a schema: {error}.", param=param) from None
+        return _json_constraint(schema, False, max_tokens, param)
 
 
 class StreamOptions(RequestModel):
@@ -120,6 +127,11 @@ class SamplingFields(CommonFields):
     skip_special_tokens: bool = True
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs | None = None
+    # vLLM's older names for the fields of structured_outputs.
+    guided_json: _SchemaOrText | None = None
+    guided_regex: str | None = None
+    guided_choice: _Choices | None = None
+    guided_grammar: str | None = None
     # vllm-router adds these to every request.
     no_stop_trim: Literal[False] = False
     return_hidden_states: Literal[False] = False
@@ -128,33 +140,33 @@ class SamplingFields(CommonFields):
     def token_limit(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
+    @property
+    def _format_field(self) -> str:
+        """The one that holds the reply to a format, if any does."""
+        given = ["response_format"] * (self.response_format.type != "text")
+        given += [
+            name for name in ("structured_outputs", *_GUIDED) if getattr(self, name) is not None
+        ]
+        if len(given) > 1:
+            raise BadRequest(f"Give {given[0]} or {given[1]}, not both.", param=given[0])
+        return given[0] if given else ""
+
     def constraint(self, max_tokens: int) -> Constraint | None:
-        form, extra = self.response_format, self.structured_outputs
-        if extra and form.type != "text":
-            raise BadRequest(
-                "Give response_format or structured_outputs, not both.", param="response_format"
-            )
-        if form.type == "json_object" or (extra and extra.json_object):
-            return Constraint("json_schema", '{"type": "object"}')
-        if form.json_schema:
-            named = form.json_schema
-            return _json_constraint(named.schema_, named.strict, max_tokens, "response_format")
-        if not extra:
-            return None
-        if extra.choice:
-            return Constraint("regex", choice_regex(extra.choice))
-        if extra.regex is not None:
-            return Constraint("regex", extra.regex)
-        if extra.grammar is not None:
-            return Constraint("grammar", extra.grammar)
-        return _json_constraint(extra.schema_, False, max_tokens, "structured_outputs")
+        if (param := self._format_field) in _GUIDED:
+            fields = {param.removeprefix("guided_"): getattr(self, param)}
+            return StructuredOutputs.model_validate(fields).constraint(max_tokens, param)
+        if self.structured_outputs:
+            return self.structured_outputs.constraint(max_tokens, param)
+        if named := self.response_format.json_schema:
+            return _json_constraint(named.schema_, named.strict, max_tokens, param)
+        return _ANY_OBJECT if param else None
 
     def checked(
         self, constraint: Constraint | None, param: str = "", is_free_text: bool = False
     ) -> Constraint | None:
         if not constraint:
             return None
-        param = param or ("structured_outputs" if self.structured_outputs else "response_format")
+        param = param or self._format_field
         for name in (
             "ignore_eos",
             "min_tokens",
@@ -168,7 +180,7 @@ class SamplingFields(CommonFields):
             raise BadRequest(
                 f"{param} is over {limits.GRAMMAR_CHARACTERS} characters.", param=param
             )
-        return Constraint(constraint.kind, constraint.source, param, constraint.frame)
+        return msgspec.structs.replace(constraint, param=param)
 
     def jobs(
         self,
@@ -180,6 +192,7 @@ class SamplingFields(CommonFields):
         constraint: Constraint | None,
         with_prompt_logprobs: bool = False,
         shown_ids: frozenset[int] = frozenset(),
+        more_ends: frozenset[int] = frozenset(),
     ) -> list[Job]:
         """One for each choice. `shown_ids` are special tokens that a parser needs to see."""
         if self.min_tokens > max_tokens:
@@ -192,7 +205,7 @@ class SamplingFields(CommonFields):
         }
         filters = model.description.sampling_defaults | given
         filters["top_k"] = max(0, filters.get("top_k", 0))
-        ends = [] if self.ignore_eos else model.description.eos_token_ids
+        ends = [] if self.ignore_eos else [*model.description.eos_token_ids, *more_ends]
         hidden = (
             model.vocabulary.special_ids - shown_ids if self.skip_special_tokens else frozenset()
         )
