@@ -45,7 +45,9 @@ rows = json.load(urllib.request.urlopen(request))["choices"][0]["logprobs"]["top
 with torch.no_grad():
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     reference = model(torch.tensor([ids]), logits_to_keep=len(rows)).logits[0].double().softmax(-1)
-id_of = {tokenizer.decode([i]): i for i in range(len(tokenizer))}
+id_of = {
+    tokenizer.decode([i], clean_up_tokenization_spaces=False): i for i in range(len(tokenizer))
+}
 
 divergence = agreement = 0.0
 for expected, row in zip(reference, rows, strict=True):

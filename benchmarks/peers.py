@@ -32,9 +32,12 @@ def genai(model: str) -> str:
 
 
 def vllm(model: str, cache: str = "auto") -> str:
-    folder = EXPORTS / f"{Path(model).name}-w8a8"
-    if not (folder / "config.json").exists():
-        _write_w8a8(_snapshot(model), folder)
+    """With W8A8 weights, but for a mixture of experts, which gets the checkpoint as it is."""
+    source, folder = _snapshot(model), EXPORTS / f"{Path(model).name}-w8a8"
+    if "num_experts_per_tok" in json.loads((source / "config.json").read_text()):
+        folder = source
+    elif not (folder / "config.json").exists():
+        _write_w8a8(source, folder)
     environment = {
         "VLLM_CPU_KVCACHE_SPACE": 4,
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, CORES)),

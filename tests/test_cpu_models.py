@@ -31,7 +31,7 @@ def test_every_family_has_a_tiny_config():
     assert {models.TINY[name][0] for name in models.CPU_FAMILIES} == set(FAMILIES)
 
 
-@pytest.mark.parametrize("family", sorted(set(models.CPU_FAMILIES) - set(models.MOE_FAMILIES)))
+@pytest.mark.parametrize("family", models.CPU_FAMILIES)
 def test_each_family_matches_transformers_in_every_format(family, tiny, backend_for):
     expected = expected_logits(tiny(family), TOKENS)
     for weights, cache in CPU_FORMATS:
@@ -41,14 +41,11 @@ def test_each_family_matches_transformers_in_every_format(family, tiny, backend_
 
 
 @pytest.mark.parametrize("family", models.MOE_FAMILIES)
-def test_each_mixture_of_experts_matches_transformers_in_every_format(family, tiny, backend_for):
-    """Rounding can tip a near tie between experts, which sends that one token another way."""
-    expected = expected_logits(tiny(family), TOKENS)
-    for weights, cache in CPU_FORMATS:
-        loaded = backend_for(tiny(family), backend="cpu", weights=weights, kv_cache_dtype=cache)
-        errors = row_errors(logits_of(loaded.executor, TOKENS), expected)
-        share = 0.9 if weights == cache == "bf16" else 0.5
-        assert np.quantile(errors, share) < error_bound(weights, cache), (weights, cache)
+def test_random_routers_match_transformers_apart_from_near_ties(family, tmp_path, backend_for):
+    models.save(models.build(family, has_ties=True), tmp_path)
+    got = logits_of(backend_for(tmp_path, **EXACT).executor, TOKENS)
+    errors = row_errors(got, expected_logits(tmp_path, TOKENS))
+    assert np.median(errors) < error_bound("bf16", "bf16")
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
@@ -64,7 +61,7 @@ def test_experts_that_were_saved_stacked_give_the_same_bits(family, tiny, tmp_pa
 
 def test_an_expert_that_no_row_chooses_is_never_read(tmp_path, backend_for):
     """Its weights are NaN, and a large first channel keeps every token away from it."""
-    model = models.build("mixtral", num_hidden_layers=1)
+    model = models.build("mixtral", has_ties=True, num_hidden_layers=1)
     model.model.embed_tokens.weight[:, 0] = 8
     moe = model.model.layers[0].mlp
     moe.gate.weight[2, 0] = -64
@@ -140,7 +137,7 @@ def test_e4m3_holds_nearly_twice_the_tokens(tiny, backend_for):
 
 
 @pytest.mark.parametrize(
-    ("bias", "remedy"), [(100, "the int8 cache: KL"), (4000, "the int8 cache (layers [1] in bf16)")]
+    ("bias", "remedy"), [(400, "the int8 cache: KL"), (4000, "the int8 cache (layers [1] in bf16)")]
 )
 def test_key_outliers_ruin_an_fp8_cache_but_not_the_default(
     bias, remedy, tmp_path, backend_for, caplog

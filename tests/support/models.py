@@ -1,6 +1,7 @@
 """Tiny random checkpoints, and logits from transformers and from an executor."""
 
 import functools
+import re
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -113,7 +114,9 @@ TINY = {
     "mixtral": ("mixtral", _GATED | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "qwen3_moe": (
         "qwen3_moe",
-        _EXPERTS | {"num_experts": 70, "num_experts_per_tok": 8, "norm_topk_prob": True},
+        _EXPERTS
+        | {"hidden_size": 256}
+        | {"num_experts": 70, "num_experts_per_tok": 8, "norm_topk_prob": True},
     ),
     "qwen2_moe": (
         "qwen2_moe",
@@ -144,7 +147,24 @@ def byte_tokenizer():
     )
 
 
-def build(name, **changes):
+def _rule_out_ties(model):
+    """Rounding can tip a near tie between experts, and send a token another way. So routers read
+    channels that hold well-spaced levels for each token, and that no layer writes to."""
+    config = model.config
+    count = getattr(config, "num_experts", None) or config.num_local_experts
+    levels = torch.linspace(-2, 2, count).bfloat16().float()
+    for name, parameter in model.named_parameters():
+        if "embed_tokens" in name:
+            parameter[:, :count] = levels[torch.rand(len(parameter), count).argsort()]
+        elif re.search(r"mlp\.gate\.|router", name):
+            parameter[:] = torch.eye(count, config.hidden_size)[torch.randperm(count)]
+        elif re.search("o_proj|down_proj|output_linear", name):
+            parameter[..., :count, :] = 0
+        elif "post_attention_layernorm" in name:
+            parameter[:count] = 1
+
+
+def build(name, has_ties=False, **changes):
     """Every parameter matters, and is exact in bfloat16 and (nearly) in float16."""
     model_type, fields = TINY[name]
     config = transformers.AutoConfig.for_model(model_type, **_COMMON | fields | changes)
@@ -156,6 +176,8 @@ def build(name, **changes):
         else:
             parameter.normal_(0, parameter.shape[-1] ** -0.5)
         parameter.copy_(parameter.bfloat16())
+    if name in MOE_FAMILIES and not has_ties:
+        _rule_out_ties(model)
     return model
 
 

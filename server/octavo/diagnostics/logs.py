@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
+_PROGRESS_LINE_S = 20
+
 
 class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
@@ -45,10 +47,20 @@ def progress(task: str, total: int) -> Iterator[Callable[[], None]]:
     from rich.progress import Progress
 
     log, started = logging.getLogger(__name__), time.monotonic()
+    logged, done = started, 0
+
+    def advance() -> None:
+        nonlocal logged, done
+        bar.advance(bar_id)
+        done += 1
+        if bar.disable and time.monotonic() > logged + _PROGRESS_LINE_S:
+            log.info("%s: %d of %d", task, done, total)
+            logged = time.monotonic()
+
     log.info("%s", task)
     with Progress(
         console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
     ) as bar:
         bar_id = bar.add_task(task, total=total)
-        yield lambda: bar.advance(bar_id)
+        yield advance
     log.info("%s took %.1f s", task, time.monotonic() - started)

@@ -85,16 +85,14 @@ class CpuBackend(PagedBackend):
         )
 
     def _weight_reads(self, value_bytes: int) -> WeightReads:
-        dense = experts = 0
+        sizes = {False: 0, True: 0}  # of dense matrices, and of experts'
         for stage in self._spec.stages:
             for recipe in recipes(stage).values():
-                size = recipe.size * (2 if recipe.is_router else value_bytes)
-                dense, experts = (
-                    dense + size * (not recipe.experts),
-                    experts + size * bool(recipe.experts),
+                sizes[bool(recipe.experts)] += recipe.size * (
+                    2 if recipe.is_router else value_bytes
                 )
         shares = [m.top_k / m.experts for m in self._spec.modules if isinstance(m, Moe)]
-        return WeightReads(dense, experts, min(shares, default=1))
+        return WeightReads(sizes[False], sizes[True], min(shares, default=1))
 
     def _cache_layout(self, bf16_layers: list[int]) -> CacheLayout:
         layers, usual = self._spec.layers, self.plan.kv_cache_dtype

@@ -4,7 +4,7 @@ Matrices are reordered and padded with zeros, by lists of source indices in whic
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -40,10 +40,10 @@ def recipes(layer: Layer) -> dict[str, Recipe]:
 
 
 def _block_recipes(block: Block) -> dict[str, Recipe]:
-    def first(*sources: Linear, outputs: Array | None = None, **more: object) -> Recipe:
+    def first(source: Linear, outputs: Array | None = None) -> Recipe:
         """Of a matrix that reads the block's input."""
-        order = _padded(sum(source.outputs for source in sources)) if outputs is None else outputs
-        return Recipe(sources, order, _padded(sources[0].inputs), block.norm, **more)  # type: ignore[arg-type]
+        order = _padded(source.outputs) if outputs is None else outputs
+        return Recipe((source,), order, _padded(source.inputs), block.norm)
 
     def last(source: Linear, inputs: Array, experts: int = 0) -> Recipe:
         """Of one that makes its output."""
@@ -56,7 +56,7 @@ def _block_recipes(block: Block) -> dict[str, Recipe]:
         halves = np.stack([inner, _shifted(inner, spec.down.inputs)])
         alternating = halves.reshape(2, -1, LANES).swapaxes(0, 1).ravel()
         return {
-            f"{prefix}gate_up": first(spec.gate_up, outputs=alternating, experts=experts),
+            f"{prefix}gate_up": replace(first(spec.gate_up, alternating), experts=experts),
             f"{prefix}down": last(spec.down, inner, experts),
         }
 
@@ -69,17 +69,19 @@ def _block_recipes(block: Block) -> dict[str, Recipe]:
                 norms = (query,) * spec.heads + (key,) * (2 * spec.kv_heads)
             orders = [paired] * (spec.heads + spec.kv_heads) + [plain] * spec.kv_heads
             return {
-                "qkv": first(spec.qkv, outputs=_heads(spec, orders), output_norms=norms),
+                "qkv": replace(first(spec.qkv, _heads(spec, orders)), output_norms=norms),
                 "output": last(spec.output, _heads(spec, [plain] * spec.heads)),
             }
         case Mlp() as spec:
             return mlp(spec)
         case Moe() as spec:
-            router = first(spec.router, *filter(None, [spec.shared_gate]), is_router=True)
+            sources = (spec.router, spec.shared_gate) if spec.shared_gate else (spec.router,)
+            router = first(spec.router, _padded(sum(source.outputs for source in sources)))
+            router = replace(router, sources=sources, is_router=True)
             shared = mlp(spec.shared_expert) if spec.shared_expert else {}
             return {"router": router} | shared | mlp(spec.expert, spec.experts)
         case LmHead() as spec:
-            return {"lm_head": first(spec.linear, scale=block.scale)}
+            return {"lm_head": replace(first(spec.linear), scale=block.scale)}
 
 
 def convert(recipe: Recipe, checkpoint: Checkpoint) -> Matrix:

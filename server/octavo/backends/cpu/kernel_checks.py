@@ -19,6 +19,7 @@ from octavo.engine.interfaces import Batch, Chunk
 from octavo.models.formats.tensors import Array
 from octavo.models.rope import Rope
 from octavo.models.spec import (
+    Activation,
     Attention,
     Block,
     Linear,
@@ -99,9 +100,9 @@ class _RandomModel:
         self._tensors[f"{name}.weight"] = self._normal(spread, size)
         return RmsNorm(name, 1e-5, offset=1)
 
-    def mlp(self, name: str, activation: str = "silu", experts: int = 1) -> Mlp:
+    def mlp(self, name: str, activation: Activation = "silu", experts: int = 1) -> Mlp:
         gate_up = self.linear(f"{name}.gate_up", 256, _HIDDEN, experts)
-        return Mlp(gate_up, self.linear(f"{name}.down", _HIDDEN, 128, experts), activation)  # type: ignore[arg-type]
+        return Mlp(gate_up, self.linear(f"{name}.down", _HIDDEN, 128, experts), activation)
 
     def attention(self, heads: int, kv_heads: int, size: int, is_varied: bool = False) -> Attention:
         qkv = self.linear(f"qkv{size}", (heads + 2 * kv_heads) * size, _HIDDEN)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from octavo.backends.cpu.cache_layout import CacheLayout
+from octavo.backends.cpu.kernels.layout import Matrix
 from octavo.backends.cpu.kernels.pages import BLOCK_TOKENS
 from octavo.backends.cpu.lower import Lowered, Stage
 from octavo.backends.cpu.panels import widen_bfloat16
@@ -35,9 +36,9 @@ class LayerRunner:
 
     def run(self, layer: Layer, matrices: Matrices, cache_format: str, residual: Array) -> Array:
         """The residual after it or, for the head, logits in a buffer that is used again."""
-        self.lowered = self.lower(layer, matrices, cache_format)
-        outputs = self.lowered.run(self.batch, residual)
-        return outputs if self.lowered.has_head else outputs.copy()
+        lowered = self.lower(layer, matrices, cache_format)
+        outputs = lowered.run(self.batch, residual)
+        return outputs if lowered.has_head else outputs.copy()
 
     def lower(self, layer: Layer, matrices: Matrices, cache_format: str) -> Lowered:
         layout = CacheLayout([layer], [cache_format])
@@ -46,12 +47,12 @@ class LayerRunner:
         stage = Stage(layer, matrices, layout.pages(blocks, 0))
         return Lowered(self._workspace, self._hidden_size, [stage])
 
-    def last_input(self, role: str) -> Array:
-        """What a bfloat16 matrix was given in the last run: [tokens, channels]."""
-        projection, rows = self.lowered.program.projections[role], len(self.batch.positions)
-        shape = projection.matrix.groups, rows, LANES
+    def last_input(self, role: str, matrix: Matrix) -> Array:
+        """What that bfloat16 matrix was given in the workspace's last run: [tokens, channels]."""
+        operands, rows = self._workspace.operands(role, matrix), len(self.batch.positions)
+        shape = matrix.groups, rows, LANES
         if self._workspace.kernels.instruction_set.bfloat16:
-            values = widen_bfloat16(np.ndarray(shape, np.uint16, projection.operands))
+            values = widen_bfloat16(np.ndarray(shape, np.uint16, operands))
         else:
-            values = np.ndarray(shape, np.float32, projection.operands)
+            values = np.ndarray(shape, np.float32, operands)
         return values.swapaxes(0, 1).reshape(rows, -1)

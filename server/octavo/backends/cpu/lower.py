@@ -36,33 +36,35 @@ class Stage:
 
 
 class Lowered:
+    """Some stages as one program."""
+
     def __init__(self, workspace: Workspace, hidden_size: int, stages: list[Stage]) -> None:
-        self.program, self._size = Program(workspace), hidden_size
+        self._program, self._size = Program(workspace), hidden_size
         self._residual = workspace.buffer(
             "residual", workspace.max_rows, groups_in(hidden_size), LANES
         )
         self._branch = Branch()
-        self.has_head = has_head = isinstance(stages[-1].blocks[-1].module, LmHead)
+        self.has_head = isinstance(stages[-1].blocks[-1].module, LmHead)
         for index, stage in enumerate(stages):
             # Past the last layer's keys and values, only rows with logits matter.
-            is_last_layer = has_head and index == len(stages) - 2
+            is_last_layer = self.has_head and index == len(stages) - 2
             for block in stage.blocks:
                 self._outputs = self._add(block, stage, NEEDED_ROWS if is_last_layer else ALL_ROWS)
-        if not has_head:
+        if not self.has_head:
             self._norm(0, [])
             self._outputs = self._residual
 
     def run(self, batch: Batch, residual: Array) -> Array:
         """Logits, or else the new residual: [rows, padded width], until the next call."""
-        if (rows := len(residual)) > self.program.max_rows:
+        if (rows := len(residual)) > self._program.max_rows:
             raise ValueError("The batch is larger than the buffers, and kernels check no bounds.")
         self._residual[:rows] = residual.reshape(rows, -1, LANES)
-        self.program.run(batch)
+        self._program.run(batch)
         outputs = self._outputs.reshape(len(self._outputs), -1)
         return outputs[: len(batch.logit_rows) if self.has_head else rows]
 
     def _add(self, block: Block, stage: Stage, rows: int) -> Array:
-        program, epsilon = self.program, block.norm.epsilon
+        program, epsilon = self._program, block.norm.epsilon
 
         def projection(
             role: str, selection: int = rows, width: int = 1, copies: int = 1
@@ -88,9 +90,8 @@ class Lowered:
                 router, gate_up = projection("router"), projection("experts.gate_up", width=PAIR)
                 shared = [projection("gate_up", width=PAIR)] if spec.shared_expert else []
                 self._norm(epsilon, [router, gate_up, *shared])
-                routing = add_route(
-                    program, spec, add_linear(program, router, "router logits"), rows
-                )
+                logits = add_linear(program, router, "router logits")
+                routing = add_route(program, spec, logits, rows)
                 common = None
                 if spec.shared_expert:
                     common = mlp(spec.shared_expert, shared[0], projection("down"))
@@ -106,4 +107,4 @@ class Lowered:
         return outputs
 
     def _norm(self, epsilon: float, targets: list[Projection]) -> None:
-        add_norm(self.program, self._residual, self._branch, self._size, epsilon, targets)
+        add_norm(self._program, self._residual, self._branch, self._size, epsilon, targets)

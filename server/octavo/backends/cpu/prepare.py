@@ -110,9 +110,8 @@ class _Preparation:
             if recipe.experts and not recipe.input_norm:  # each expert has channels of its own
                 energy = np.ones(exact[role].groups * LANES)
             else:
-                energy = input_energy(
-                    calibrator.last_input(role), calibrator.batch.token_starts[:-1]
-                )
+                inputs = calibrator.last_input(role, exact[role])
+                energy = input_energy(inputs, calibrator.batch.token_starts[:-1])
             quantized[role] = quantize(exact[role], energy, self._pool)
         return quantized
 

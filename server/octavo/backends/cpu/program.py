@@ -44,6 +44,11 @@ class Workspace:
             self._buffers[key] = allocate(shape, dtype)
         return self._buffers[key]
 
+    def operands(self, role: str, matrix: Matrix, copies: int = 1) -> Array:
+        """Room for a matrix's input, with so many `copies` of each row."""
+        size = matrix.groups * copies * self.max_rows * LARGEST_OPERAND_BYTES
+        return self.buffer(role, size, dtype=np.uint8)
+
     def run(self, table: Table, step: Step) -> None:
         lines = (table.length + 1) * (EXTRA_COUNTERS + self.threads)
         progress = Progress(np.zeros(lines * LINE_BYTES, np.uint8))
@@ -61,7 +66,6 @@ class Program:
     def __init__(self, workspace: Workspace) -> None:
         self.threads, self.max_rows = workspace.threads, workspace.max_rows
         self.buffer, self.address = workspace.buffer, workspace.kernels.address
-        self.projections: dict[str, Projection] = {}  # the latest in each role
         self._workspace = workspace
         self._ops: list[tuple[Call, Call, Matrix | None]] = []
         self._feeds: dict[Hashable, Any] = {}
@@ -82,17 +86,14 @@ class Program:
     def projection(
         self, role: str, matrix: Matrix, selection: int, width: int = 1, copies: int = 1
     ) -> Projection:
-        """With room for the operands of so many `copies` of each row."""
-        size = matrix.groups * copies * self.max_rows * LARGEST_OPERAND_BYTES
-        self.projections[role] = Projection(
+        return Projection(
             matrix,
             self.address(PRODUCTS[matrix.format]),
-            self.buffer(role, size, dtype=np.uint8),
+            self._workspace.operands(role, matrix, copies),
             selection,
             width,
             self.buffer("sums", self.threads, width * BAND_BYTES, dtype=np.uint8),
         )
-        return self.projections[role]
 
     def run(self, batch: Batch) -> None:
         rows = len(batch.positions)

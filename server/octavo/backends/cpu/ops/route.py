@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from octavo.backends.cpu.kernels.layout import Step, ceil_divide, groups_in, is_skipped
+from octavo.backends.cpu.kernels.layout import Step, ceil_divide, is_skipped
 from octavo.backends.cpu.kernels.operands import ONE
 from octavo.backends.cpu.program import Program
 from octavo.models.formats.tensors import Array
@@ -52,7 +52,7 @@ def add_route(program: Program, spec: Moe, logits: Array, selection: int) -> Rou
         program.buffer("choice weights", program.max_rows, spec.top_k),
         program.buffer("shared weights", program.max_rows),
     )
-    width, is_gated = groups_in(logits[0].size) * LANES, bool(spec.shared_gate)
+    width, is_gated = logits[0].size, bool(spec.shared_gate)
     router = Router(routing, logits, width, selection, spec.renormalize, is_gated)
     program.add((count_tasks, router), (route, router))
     return routing
