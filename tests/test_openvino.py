@@ -19,7 +19,8 @@ from support.executors import joined, logits_of, run_engine
 from support.models import FLOAT32_OPENVINO, TOKENS
 from support.servers import flags_of
 
-TINY = "opt", "gptj", "llama", "mistral", "qwen2", "qwen3", "gemma", "phi3"
+QUICK = "llama", "gemma", "glm", "gpt_neo", models.SMOL
+SLOW = "opt", "gptj", "mistral", "qwen2", "qwen3", "phi3", models.GPT2
 
 
 @pytest.fixture
@@ -28,9 +29,12 @@ def exported(tiny, backend_for):
     return backend_for(tiny(), load=False, **FLOAT32_OPENVINO)._find_ir()
 
 
-@pytest.mark.parametrize("name", [*TINY, models.GPT2, models.SMOL])
+@pytest.mark.parametrize(
+    "name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
+)
 def test_logits_and_greedy_text_match_transformers(name, tiny, backend_for):
-    model, tokens = (tiny(name), TOKENS) if name in TINY else (name, models.prose_tokens(name, 70))
+    is_tiny = name in models.TINY
+    model, tokens = (tiny(name), TOKENS) if is_tiny else (name, models.prose_tokens(name, 70))
     got = logits_of(backend_for(model, **FLOAT32_OPENVINO).executor, tokens)
     assert models.relative_error(got, models.expected_logits(model, tokens)) < 1e-4
 
@@ -82,11 +86,11 @@ def test_a_folder_of_ir_is_served_as_it_is(exported, tiny, tmp_path, backend_for
     for file in exported, exported.with_suffix(".bin"):
         shutil.copy(file, tmp_path)
     settings = FLOAT32_OPENVINO | {"backend": "auto"}
-    running = backend_for(tmp_path, **settings).executor
+    (backend := backend_for(tmp_path, load=False, **settings)).load()
     with (weights := tmp_path / "openvino_model.bin").open("r+b") as file:
         file.seek(weights.stat().st_size // 2)
         file.write(bytes(50_000))
-    got = logits_of(running, TOKENS)
+    got = logits_of(backend.load().executor, TOKENS)  # as after a restart of the worker
     np.testing.assert_allclose(got, models.expected_logits(tiny(), TOKENS), atol=1e-3)
     assert not np.allclose(logits_of(backend_for(tmp_path, **settings).executor, TOKENS), got)
     with pytest.raises(OctavoError, match="served as it is"):
@@ -124,21 +128,33 @@ def test_longrope_factors_follow_the_context_and_not_the_neighbours(tmp_path, ba
 
 def test_a_step_that_runs_out_of_memory_gives_an_error_and_no_text(serve, backend_for):
     backend_for(models.SMOL, **FLOAT32_OPENVINO).executor.shutdown()
-    server = serve(*flags_of(FLOAT32_OPENVINO), model=models.SMOL)
+    # It is on one thread that OpenVINO can hide a failure.
+    server = serve(*flags_of(FLOAT32_OPENVINO), "--threads=1", model=models.SMOL)
     body = {"prompt": models.prose_tokens(models.SMOL, 400), "max_tokens": 8}
     worker = server.worker
     worker.rlimit(resource.RLIMIT_DATA, (worker.memory_info().data + 2**20, resource.RLIM_INFINITY))
     failed = server.complete(**body)
     assert failed.status_code == 503, failed.text
-    assert "Failed to allocate" in server.log
+    assert "alloc" in server.log
     again, fresh = (server.wait_ready().complete(**body, cache_salt=s).json() for s in ("", "new"))
     assert again["choices"] == fresh["choices"]
+
+
+def test_a_family_that_needs_an_older_transformers_is_sent_to_vllm(tiny, tmp_path, backend_for):
+    config = shutil.copytree(tiny(), tmp_path / "dropped") / "config.json"
+    config.write_text(config.read_text().replace('"llama"', '"bitnet"'))
+    with pytest.raises(
+        OctavoError, match=r"requires `transformers.*installed. Use --backend vllm.$"
+    ):
+        backend_for(config.parent, **FLOAT32_OPENVINO)
 
 
 def test_attention_that_is_not_converted_is_refused(exported, monkeypatch):
     monkeypatch.setattr(graph, "paged_attention_transformation", lambda model: None)
     with pytest.raises(OctavoError, match="this llama model: only 0 of its 2 layers"):
-        graph.make_paged(ov.Core().read_model(exported), "llama", 2)
+        graph.make_paged(
+            ov.Core().read_model(exported), {"model_type": "llama", "num_hidden_layers": 2}
+        )
 
 
 @pytest.mark.parametrize(

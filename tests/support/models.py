@@ -125,11 +125,13 @@ TINY = {
         | {"num_hidden_layers": 3, "mlp_only_layers": [1]},
     ),
     "gemma": ("gemma", _GATED | {"head_dim": 32}),
+    "glm": ("glm", _GATED | {"head_dim": 32}),
+    "gpt_neo": ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 40}),
     "opt": ("opt", {"ffn_dim": 256, "word_embed_proj_dim": 128}),
     "gptj": ("gptj", {"rotary_dim": 16}),
 }
 MOE_FAMILIES = [name for name, (_, fields) in TINY.items() if "num_experts_per_tok" in fields]
-CPU_FAMILIES = [name for name in TINY if name not in ("gemma", "opt", "gptj")]
+CPU_FAMILIES = [name for name in TINY if name not in ("gemma", "glm", "gpt_neo", "opt", "gptj")]
 
 
 def byte_tokenizer():

@@ -79,10 +79,10 @@ class OpenVinoBackend(PagedBackend):
         self.plan = Plan(weights, cache, reasons | estimate.reasons)
 
     def load(self) -> Loaded:
-        ir, config = self._find_ir(), self.model.description.config
+        ir = self._find_ir()
         try:
             graph = self._core.read_model(ir)
-            make_paged(graph, config["model_type"], config["num_hidden_layers"])
+            make_paged(graph, self.model.description.config)
             compiled = self._core.compile_model(graph, self._device)
         except RuntimeError as error:
             raise OctavoError(f"OpenVINO cannot load {ir}: {_last_line(error)}") from error

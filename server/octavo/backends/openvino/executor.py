@@ -72,7 +72,7 @@ class OpenVinoExecutor:
         }
         for name, dtype in self._inputs.items():
             self._request.set_tensor(name, ov.Tensor(np.array(values[name], dtype)))
-        self._request.start_async()  # `infer` returns normally when inference fails
+        self._request.start_async()  # on one thread, `infer` returns normally when it fails
         self._request.wait()
         logits: Logits = self._request.get_tensor("logits").data
         return logits.reshape(-1, logits.shape[-1])

@@ -1,5 +1,6 @@
 """Builds a model's cache entry: OpenVINO IR, with compressed weights only if that was asked for."""
 
+import re
 import sys
 import tempfile
 import warnings
@@ -35,9 +36,13 @@ def _export(name: str, checkpoint: Path, folder: Path) -> None:
     warnings.simplefilter("ignore")  # tracing warns of every branch in the model
     # Text needs no torchvision, and one that does not match torch breaks transformers' import.
     sys.modules.setdefault("torchvision", None)  # type: ignore[arg-type]
-    from optimum.exporters.openvino import main_export
+    from optimum.exporters.openvino import main_export, model_configs
     from optimum.intel import OVConfig
 
+    # optimum-intel stops these two at transformers 5.0. Our tests hold them to a later one.
+    for family in model_configs.GemmaOpenVINOConfig, model_configs.GLMOpenVINOConfig:
+        if family.MAX_TRANSFORMERS_VERSION == "5.0":
+            family.MAX_TRANSFORMERS_VERSION = "5.15.99"
     try:
         with _refusing_missing_tensors():
             main_export(
@@ -52,6 +57,8 @@ def _export(name: str, checkpoint: Path, folder: Path) -> None:
         if isinstance(error, OSError) and error.errno:
             raise
         cause = " ".join(str(error).split())[:500]
+        # It advises an older transformers, which Octavo may not run on.
+        cause = re.sub(r"Please run `pip install \S*<=.*", "Use --backend vllm.", cause)
         raise OctavoError(f"optimum-intel cannot convert {name}: {cause}") from error
 
 

@@ -1,5 +1,7 @@
 """Changes to an exported graph: paged attention, logits for chosen rows, and fixed RoPE."""
 
+from typing import Any
+
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
@@ -27,9 +29,12 @@ CACHE_PREFIXES = "key_cache.", "value_cache."
 _UNPAGED = {"ScaledDotProductAttention", "ReadValue", "Assign"}
 _AFTER_HEAD = {"Result", "Convert", "Add", "Multiply", "Divide", "Tanh"}  # a bias, a scale, a cap
 _SAME_VALUES = {"Convert", "Reshape", "Squeeze", "Unsqueeze"}
+_WINDOW_PORT = 10  # of PagedAttentionExtension
 
 
-def make_paged(model: ov.Model, architecture: str, layers: int | None) -> None:
+def make_paged(model: ov.Model, config: dict[str, Any]) -> None:
+    architecture, layers = config["model_type"], config["num_hidden_layers"]
+
     def refusal(reason: str) -> OctavoError:
         return OctavoError(
             f"The openvino back end cannot serve this {architecture} model: {reason}."
@@ -48,9 +53,20 @@ def make_paged(model: ov.Model, architecture: str, layers: int | None) -> None:
     if not _gather_before_head(model):
         raise refusal("its LM head was not found")
     _fix_rope_factors(model)
+    if architecture == "gpt_neo":
+        _restore_local_attention(model, config["attention_layers"], config["window_size"])
     for port in model.inputs:
         if not (port.get_names() & STEP_INPUTS or port.any_name.startswith(CACHE_PREFIXES)):
             raise refusal(f"it needs the input {port.any_name}")
+
+
+def _restore_local_attention(model: ov.Model, kinds: list[str], window: int) -> None:
+    """The transformation drops a mask that it does not recognise, as GPT-Neo's."""
+    for layer, kind in enumerate(kinds):
+        if kind == "local":
+            (keys,) = model.input(f"key_cache.{layer}").get_target_inputs()
+            size = ops.constant(window, np.int32)
+            keys.get_node().input(_WINDOW_PORT).replace_source_output(size.output(0))
 
 
 def _fix_rope_factors(model: ov.Model) -> None:
