@@ -1,7 +1,6 @@
 import contextlib
 import functools
 import os
-import pkgutil
 import shutil
 import sys
 from pathlib import Path
@@ -21,7 +20,7 @@ from octavo.engine.logits_row import LogitsRow
 from octavo.engine.sampling_check import check_sampling
 from octavo.models import description, store
 from octavo.simd.kernel_cache import load_kernels
-from support import executors, models, servers
+from support import builder, executors, models, servers
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 hypothesis_settings.register_profile(
@@ -51,15 +50,9 @@ def tiny(tmp_path_factory):
 
 @contextlib.contextmanager
 def building_entries():
-    """In this process, which saves importing the libraries for each, unless servers have others."""
-
-    def build_here(draft, lock, job):
-        _, builder, _, arguments = job
-        pkgutil.resolve_name(builder)(draft, *arguments)
-
+    """With the libraries that servers have."""
     with pytest.MonkeyPatch.context() as patch:
-        if sys.executable == servers.PYTHON:
-            patch.setattr(store, "_build", build_here)
+        patch.setattr(store, "_build", lambda draft, lock, job: builder.build(servers.PYTHON, job))
         patch.setattr(sys, "executable", servers.PYTHON)
         yield
 
