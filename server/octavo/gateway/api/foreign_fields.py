@@ -29,6 +29,7 @@ _SYNONYMS = [
     structured_outputs guided_json guided_regex guided_choice guided_grammar
     reasoning_effort reasoning.effort thinking enable_thinking think
     thinking_token_budget thinking.budget_tokens thinking_budget_tokens thinking_budget
+    thinking_token_budget thinking.budget_tokens reasoning_budget_tokens reasoning_budget
     add_special_tokens add_special
     return_token_strs with_pieces
     """.strip().splitlines()
@@ -39,21 +40,23 @@ _OFF: dict[str, object] = {
     name: value
     for value, names in {
         1: "n n_cmpl best_of repetition_penalty repeat_penalty typical_p typ_p tfs_z",
-        -1: "top_n_sigma n_predict num_predict t_max_predict_ms",
+        -1: "top_n_sigma n_predict num_predict t_max_predict_ms adaptive_target",
+        "auto": "reasoning_format",
+        "left": "truncation_side",
         None: """
         presence_penalty frequency_penalty logit_bias min_tokens stop_token_ids echo ignore_eos
         include_stop_str_in_output prompt_logprobs truncate_prompt_tokens continue_final_message
         chat_template_kwargs previous_response_id conversation background
 
         mirostat dynatemp_range dry_multiplier xtc_probability n_indent lora input_extra
-        post_sampling_probs return_tokens top_a options
+        post_sampling_probs return_tokens response_fields top_a options
 
         use_beam_search allowed_token_ids bad_words logits_processors logprob_token_ids
         prompt_embeds chat_template documents return_token_ids return_tokens_as_token_ids
         return_token_offsets return_prompt_text repetition_detection structural_tag
-        whitespace_pattern guided_whitespace_pattern previous_input_messages
+        whitespace_pattern guided_whitespace_pattern previous_input_messages watermarking
 
-        audio web_search_options moderation mcp_servers container
+        audio web_search_options moderation mcp_servers container compaction thread
         """,
     }.items()
     for name in names.split()
@@ -61,6 +64,8 @@ _OFF: dict[str, object] = {
 _ON_BY_DEFAULT = {"skip_special_tokens", "add_generation_prompt", "include_reasoning"}
 _NAMES = {name.partition(".")[0] for names in _SYNONYMS for name in names}
 _SWITCHES = {"thinking", "enable_thinking", "think", "add_special"}  # false says something too
+_IDLE = {"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"}
+_LOOK_ALIKES = {"speed"}  # real and harmless, though a slip away from one of ours
 
 
 def objection(name: str, given: Mapping[str, Any], known: Collection[str]) -> str | None:
@@ -69,7 +74,8 @@ def objection(name: str, given: Mapping[str, Any], known: Collection[str]) -> st
     if name in _ON_BY_DEFAULT:
         return None if value is True else "This field is not supported here"
     if name not in _OFF and name not in _NAMES:
-        return misspelling(name, known)
+        # Nothing is lost with a misspelt field that has no effect.
+        return None if name in _LOOK_ALIKES else misspelling(name, set(known) - _IDLE)
     if value == _OFF.get(name) or not (value or name in _SWITCHES):
         return None
     for names in _SYNONYMS:

@@ -19,9 +19,8 @@ from octavo.gateway.service import Service
 
 _QUICK_BYTES = 16 << 10
 _parsing_thread = ThreadPoolExecutor(1, "parse")  # more would only fight the loop for the GIL
-_waiting_bytes = Admission(
-    limits.ALL_REQUESTS_BYTES
-)  # for that thread, even if the client has left
+# The bodies that wait for that thread, even if their clients have left.
+_waiting_bytes = Admission(limits.ALL_REQUESTS_BYTES)
 
 
 class RequestModel(BaseModel):
