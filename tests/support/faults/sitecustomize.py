@@ -1,5 +1,6 @@
 """Injects the faults named in $FAULTS into a real worker."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -8,16 +9,20 @@ import time
 
 
 class InstantEngine:
-    """Gives every request a token in each step, with no model. It is for timing the gateway."""
+    """Gives every request a token in each step, with no model. It is for timing the gateway.
 
-    def __init__(self, tokens_per_s):
+    `scripts` maps a cache salt to a reply: the tokens that open it, and those that then repeat."""
+
+    def __init__(self, tokens_per_s, scripts):
         from octavo.protocol.messages import Capacity
 
-        self.capacity, self._left = Capacity(8192, 16, 1), {}
-        self.tokens_per_s = tokens_per_s
+        self.capacity, self._left = Capacity(1 << 20, 16, 1), {}
+        self.tokens_per_s, self._scripts = tokens_per_s, scripts
 
     def add(self, request):
-        self._left[request.id] = request.sampling.max_tokens
+        opening, words = self._scripts[request.cache_salt]
+        tokens = itertools.chain(opening, itertools.cycle(words))
+        self._left[request.id] = list(itertools.islice(tokens, request.sampling.max_tokens))[::-1]
 
     def abort(self, request_id):
         self._left.pop(request_id, None)
@@ -29,10 +34,10 @@ class InstantEngine:
         from octavo.protocol.messages import Delta, Report, Stats
 
         deltas = [
-            Delta(request_id, [1000 + left], finish_reason="length" if left == 1 else None)
+            Delta(request_id, [left.pop()], finish_reason=None if left else "length")
             for request_id, left in self._left.items()
         ]
-        self._left = {request_id: left - 1 for request_id, left in self._left.items() if left > 1}
+        self._left = {request_id: left for request_id, left in self._left.items() if left}
         time.sleep(len(deltas) / self.tokens_per_s)
         return Report(deltas, Stats(running=len(self._left)))
 
@@ -48,7 +53,7 @@ def inject(faults):
 
     def slow_start(backend):
         if rate := faults.get("tokens_per_s"):
-            return InstantEngine(rate)
+            return InstantEngine(rate, faults["scripts"])
         if faults.get("child"):
             subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"])
         print("FAULT loading", file=sys.stderr, flush=True)
