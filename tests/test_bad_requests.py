@@ -87,7 +87,14 @@ def server(tiny, cache_dir, tmp_path_factory):
         (H, schema({"type": "array", "uniqueItems": True}, strict=True), "response_format"),
         (H, schema({"$ref": "#/$defs/missing"}), "response_format"),
         (H, schema({"const": "a" * limits.GRAMMAR_CHARACTERS}), "response_format"),
-        (R, {"tools": [{"type": "web_search", "name": "f"}]}, "tools.0.type"),
+        (R, {"tools": [{"type": "functoin", "name": "f"}]}, "tools.0.type"),
+        (
+            R,
+            {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}},
+            "tool_choice",
+        ),
+        (R, {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
+        (R, {"input": "a" * 600}, "input"),
         (R, {"input": [{"type": "item_reference", "id": "a"}]}, "input.0.type"),
     ],
 )
@@ -142,10 +149,12 @@ def test_a_grammar_that_only_the_worker_can_fault_is_still_a_400(server):
 
 def test_a_token_that_the_model_lacks_is_refused(serve, tmp_path):
     """Gemma 3's tokenizer has one more token than its text models."""
-    server = serve(
-        model=models.save(models.build("llama", vocab_size=258), tmp_path / "short", ["<image>"])
-    )
-    assert server.chat("<image>").json()["error"]["param"] == "messages"
+    model = models.save(models.build("llama", vocab_size=258), tmp_path / "short", ["<image>"])
+    (model / "chat_template.jinja").write_text("{{ '<image>' if picture }}" + models.TEMPLATE)
+    server = serve(model=model)
+    assert server.chat("<image>", max_tokens=1).status_code == 200  # a user's text is plain
+    assert server.chat(chat_template_kwargs={"picture": 1}).json()["error"]["param"] == "messages"
+    assert server.complete(prompt="<image>").json()["error"]["param"] == "prompt"
     assert (
         server.complete(structured_outputs={"choice": ["yes"]}).json()["choices"][0]["text"]
         == "yes"

@@ -1,5 +1,6 @@
 """Headers, uploads and upgrades: what a connection may ask of the server."""
 
+import asyncio
 import contextlib
 import http.client
 import json
@@ -8,11 +9,16 @@ import select
 import signal
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import psutil
 import pytest
+from fastapi import FastAPI
 
+from octavo.diagnostics.errors import BadRequest, Overloaded
 from octavo.gateway import limits
+from octavo.gateway.api import completions
 from support.bystanders import undisturbed
 from support.servers import Server, wait_for
 
@@ -158,6 +164,39 @@ def test_a_body_in_tiny_chunks_holds_nobody_up(server, send):
     with undisturbed(server):
         for key, status in (KEY, 200), (b"", 401):
             assert reply_on(send(server, POST + key + CHUNKED, chunks))[0] == status
+
+
+def test_bodies_that_are_slow_to_validate_hold_nobody_up(server):
+    turns = [{"role": "user", "content": [{"type": "text", "text": "a"}] * 5}] * 4000
+    tools = [{"type": "namespace", "name": "a", "tools": [{"type": "custom", "name": "b"}] * 110}]
+    slow = [
+        ("/v1/messages", {"messages": turns}),
+        ("/v1/responses", {"input": "a", "tools": tools * 256}),
+        ("/v1/completions", {"prompt": [[1]] * 200_000 + ["a"]}),
+        ("/v1/completions", {"prompt": "a", "logit_bias": {f"a{n}": "b" for n in range(4000)}}),
+        ("/v1/chat/completions", {f"max_tokens_{n}": 1 for n in range(100, 228)}),
+    ]
+    with undisturbed(server), ThreadPoolExecutor(10) as pool:
+        replies = pool.map(lambda case: server.http.post(case[0], json=case[1]), slow * 2)
+        assert {reply.status_code for reply in replies} == {400}
+
+
+def test_bodies_that_wait_to_be_parsed_are_bounded():
+    """With no connections, which stop counting a request once its client has left."""
+    app, body = FastAPI(), b"[]".ljust(limits.BODY_BYTES)
+    app.include_router(completions.router)
+    most = limits.ALL_REQUESTS_BYTES // len(body)
+
+    async def post_all():
+        transport, headers = httpx.ASGITransport(app), {"content-type": "application/json"}
+        async with httpx.AsyncClient(transport=transport, base_url="http://a") as client:
+            posts = [
+                client.post("/v1/completions", content=body, headers=headers)
+                for _ in range(most + 2)
+            ]
+            return await asyncio.gather(*posts, return_exceptions=True)
+
+    assert list(map(type, asyncio.run(post_all()))) == [BadRequest] * most + [Overloaded] * 2
 
 
 def test_pipelining_works_up_to_a_bound(server, send):

@@ -7,6 +7,7 @@ import pytest
 from octavo.diagnostics.errors import BadRequest
 from octavo.gateway.api.chat import ChatRequest
 from octavo.gateway.api.completions import CompletionRequest
+from octavo.gateway.api.messages_input import MessagesRequest
 from octavo.gateway.api.responses_input import ResponsesRequest
 from octavo.gateway.api.tokens import TokenizeChat, TokenizeText
 from octavo.gateway.api.validation import validate
@@ -15,6 +16,7 @@ HELLO = {"role": "user", "content": "a"}
 COMPLETE = [CompletionRequest], {"prompt": "a"}
 CHAT = [ChatRequest], {"messages": [HELLO]}
 RESPOND = [ResponsesRequest], {"input": "a"}
+MESSAGE = [MessagesRequest], {"messages": [HELLO]}
 TOKENIZE = [TokenizeText, TokenizeChat], {}
 
 
@@ -78,6 +80,9 @@ def test_the_real_cause_is_named(route, fields, param, cause):
         (CHAT, {"enable_thinking": False}, "Use `reasoning_effort`"),
         (CHAT, {"functions": [{"name": "f"}]}, "Use `tools`"),
         (CHAT, {"system": "Be brief."}, "Use `messages`"),
+        (CHAT, {"reasoning_budget_tokens": 9}, "Use `thinking_token_budget`"),
+        (MESSAGE, {"reasoning_budget_tokens": 9}, "Use `thinking.budget_tokens`"),
+        (CHAT, {"reasoning_format": "none"}, "not supported"),
         (CHAT, {"mirostat": 2}, "not supported"),
         (CHAT, {"bad_words": ["a"]}, "not supported"),
         (
@@ -93,6 +98,8 @@ def test_the_real_cause_is_named(route, fields, param, cause):
         (COMPLETE, {"tools": [{}]}, "not supported"),
         (RESPOND, {"max_tokens": 5}, "Use `max_output_tokens`"),
         (RESPOND, {"response_format": {"type": "json_object"}}, "Use `text.format`"),
+        (MESSAGE, {"stop": ["a"]}, "Use `stop_sequences`"),
+        (MESSAGE, {"tools": [{"name": "f", "parameters": {"a": 1}}]}, "Use `input_schema`"),
         (TOKENIZE, {"content": "a"}, "Use `prompt`"),
         (TOKENIZE, {"prompt": "a", "messages": [HELLO]}, "messages: Use `prompt`"),
         (CHAT, dict.fromkeys(map(str, range(200)), 1), "over 128 unknown fields"),
@@ -116,6 +123,7 @@ def test_harmless_fields_are_dropped_and_logged_once(caplog):
     caplog.set_level(logging.INFO, "octavo")
     off = {"typical_p": 1.0, "mirostat": 0, "n_predict": -1, "bad_words": [], "grammar": ""}
     new = {"new\nfield": "private", "prompt_cache_retention": "24h", "cache_prompt": True}
+    new |= {"promptCacheKey": "a", "speed": "fast", "reasoning_format": "auto"}
     tool = {"type": "function", "function": {"name": "f"}}
     plain = {"messages": [HELLO], "repetition_penalty": 1.1, "tools": [tool]}
     noisy = plain | off | new | {"repeat_penalty": 1.1, "tools": [tool | {"x_origin": "a"}]}
@@ -127,7 +135,7 @@ def test_harmless_fields_are_dropped_and_logged_once(caplog):
 
 
 def test_no_api_ignores_a_field_that_another_honours():
-    routes = COMPLETE, CHAT, RESPOND
+    routes = COMPLETE, CHAT, RESPOND, MESSAGE
     harmless = {"store", "prediction", "modalities", "include", "truncation", "no_stop_trim"}
     harmless |= {"separate_reasoning", "stream_reasoning", "return_hidden_states"}
     harmless |= {"parallel_tool_calls"}  # where there are no tools

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 
-from octavo.gateway.api import chat, completions, page, responses, status, tokens
+from octavo.gateway.api import chat, completions, messages, page, responses, status, tokens
 from octavo.gateway.failures import handle_failures
 from octavo.gateway.middleware import AuthMiddleware
 from octavo.gateway.service import Service
@@ -27,7 +27,7 @@ def create_app(
 
     app = FastAPI(title="Octavo", version=version("octavo"), lifespan=lifespan, redoc_url=None)
     app.state.service = service
-    for module in completions, chat, responses, tokens, status, page:
+    for module in completions, chat, responses, messages, tokens, status, page:
         app.include_router(module.router)
     handle_failures(app, service.metrics)
     settings = service.settings
@@ -40,6 +40,6 @@ def create_app(
             allow_origins=origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=["x-request-id", "retry-after"],
+            expose_headers=["x-request-id", "request-id", "retry-after"],
         )
     return app

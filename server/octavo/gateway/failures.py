@@ -31,7 +31,8 @@ def anthropic_error_body(error: ApiError) -> Json:
     prefix = "The prompt is too long. " if error.code == "context_length_exceeded" else ""
     usual = "api_error" if error.status >= 500 else "invalid_request_error"
     kind = _ANTHROPIC_KINDS.get(error.status, usual)
-    return {"type": "error", "error": {"type": kind, "message": f"{prefix}{error}"}}
+    details = {"details": {"error_code": error.code}} if error.code else {}
+    return {"type": "error", "error": {"type": kind, "message": f"{prefix}{error}", **details}}
 
 
 def error_response(error: ApiError, path: str) -> Response:

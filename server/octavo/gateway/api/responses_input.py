@@ -2,13 +2,16 @@
 
 from typing import Annotated, Any, Literal
 
+import msgspec
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from octavo.diagnostics.errors import BadRequest
 from octavo.gateway import limits
-from octavo.gateway.api.chat import ChatRequest, FunctionName
-from octavo.gateway.api.conversation import Function
+from octavo.gateway.api.blocks import History
+from octavo.gateway.api.responses_tools import OfferedTool, Tools, function_name, offered
 from octavo.gateway.api.routing import LooseModel, RequestModel
 from octavo.gateway.api.sampling import CommonFields, Count, NamedSchema, TopLogprobs
+from octavo.gateway.exchange import Json
 
 
 def _refuse_state(value: object) -> object:
@@ -25,7 +28,7 @@ _stateless = AfterValidator(_refuse_state)
 
 
 class InputText(LooseModel):
-    type: Literal["input_text", "output_text", "reasoning_text"]
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
     text: str
 
 
@@ -46,11 +49,24 @@ class InputCall(LooseModel):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str
 
 
+class InputCustomCall(LooseModel):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str
+
+    @property
+    def arguments(self) -> str:
+        return msgspec.json.encode({"input": self.input}).decode()
+
+
 class InputResult(LooseModel):
-    type: Literal["function_call_output"]
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: _Text
 
@@ -58,21 +74,37 @@ class InputResult(LooseModel):
 class InputReasoning(LooseModel):
     type: Literal["reasoning"]
     content: _Text = ""
+    summary: _Text = ""
+
+
+class InputTools(LooseModel):
+    type: Literal["additional_tools"]
+    tools: Tools
 
 
 _Item = Annotated[
-    InputMessage | InputCall | InputResult | InputReasoning,
+    InputMessage | InputCall | InputCustomCall | InputResult | InputReasoning | InputTools,
     Field(discriminator="type"),
     BeforeValidator(_default_type),
 ]
 
 
-class FunctionTool(Function):
-    type: Literal["function"]
+class ChosenTool(LooseModel):
+    type: str
+    name: str | None = None
+    namespace: str | None = None
+
+    def means(self, candidate: OfferedTool) -> bool:
+        if self.type == "namespace":
+            return self.name == candidate.namespace
+        is_named = (self.type, self.name) == (candidate.tool.type, candidate.tool.name)
+        return is_named and self.namespace in (None, candidate.namespace)
 
 
-class FunctionChoice(FunctionName):
-    type: Literal["function"]
+class ToolChoice(ChosenTool):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[ChosenTool] = Field([], max_length=limits.TOOLS, fail_fast=True)
+    """With `mode`, for the type allowed_tools."""
 
 
 class TextFormat(NamedSchema):
@@ -81,10 +113,14 @@ class TextFormat(NamedSchema):
 
 class TextConfig(RequestModel):
     format: TextFormat = TextFormat()
+    verbosity: str | None = None
+    """Has no effect."""
 
 
 class ReasoningConfig(RequestModel):
     effort: str | None = None
+    summary: str | None = None
+    """The summary is the whole thought."""
 
 
 class ResponsesRequest(CommonFields):
@@ -96,15 +132,13 @@ class ResponsesRequest(CommonFields):
     )
     instructions: str | None = None
     max_output_tokens: Annotated[Count, Field(ge=1)] | None = None
-    tools: list[FunctionTool] = Field([], max_length=limits.TOOLS, fail_fast=True)
-    tool_choice: Literal["auto", "required", "none"] | FunctionChoice = "auto"
+    tools: Tools = []
+    tool_choice: Literal["auto", "required", "none"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
     reasoning: ReasoningConfig = ReasoningConfig()
     top_logprobs: TopLogprobs | None = None
-    include: list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = Field(
-        [], fail_fast=True
-    )
+    include: list[str] = Field([], fail_fast=True)
     truncation: Literal["disabled"] = "disabled"
     ignore_eos: bool = False
     chat_template_kwargs: dict[str, Any] = {}
@@ -114,63 +148,64 @@ class ResponsesRequest(CommonFields):
     conversation: Annotated[Any, _stateless] = None
     prompt: Annotated[Any, _stateless] = None
 
-    def as_chat(self) -> ChatRequest:
-        shared = {
-            *CommonFields.model_fields,
-            "parallel_tool_calls",
-            "ignore_eos",
-            "chat_template_kwargs",
+    def offered_tools(self) -> list[OfferedTool]:
+        items = [] if isinstance(self.input, str) else self.input
+        added = [item.tools for item in items if isinstance(item, InputTools)]
+        tools = [tool for tools in (self.tools, *added) for tool in offered(tools)]
+        if len(tools) > limits.TOOLS:
+            raise BadRequest(f"There are over {limits.TOOLS} tools in all.", param="tools")
+        return tools
+
+    def as_chat(self) -> Json:
+        shared = {"parallel_tool_calls", "ignore_eos", "chat_template_kwargs", "top_logprobs"}
+        form, (tools, choice) = self.text.format, self._tools_and_choice()
+        schema = form.model_dump(by_alias=True, exclude={"type"}, exclude_unset=True)
+        return self.model_dump(include={*CommonFields.model_fields, *shared}) | {
+            "messages": self._messages(),
+            "max_tokens": self.max_output_tokens,
+            "tools": [tool.as_chat() for tool in tools],
+            "tool_choice": choice,
+            "response_format": {
+                "type": form.type,
+                "json_schema": schema if form.type == "json_schema" else None,
+            },
+            "reasoning_effort": self.reasoning.effort,
+            "logprobs": bool(self.top_logprobs) or "message.output_text.logprobs" in self.include,
         }
-        form, choice = self.text.format, self.tool_choice
-        return ChatRequest.model_validate(
-            {
-                **self.model_dump(include=shared),
-                "messages": self._messages(),
-                "max_tokens": self.max_output_tokens,
-                "tools": [
-                    {"type": "function", "function": tool.model_dump(exclude={"type"})}
-                    for tool in self.tools
-                ],
-                "tool_choice": choice
-                if isinstance(choice, str)
-                else {"type": "function", "function": {"name": choice.name}},
-                "response_format": {
-                    "type": form.type,
-                    "json_schema": {"schema": form.schema_} if form.type == "json_schema" else None,
-                },
-                "reasoning_effort": self.reasoning.effort,
-                "logprobs": bool(self.top_logprobs)
-                or "message.output_text.logprobs" in self.include,
-                "top_logprobs": self.top_logprobs,
-            }
-        )
 
-    def _messages(self) -> list[dict[str, Any]]:
-        messages: list[dict[str, Any]] = []
+    def _tools_and_choice(self) -> tuple[list[OfferedTool], str | Json]:
+        tools, choice = self.offered_tools(), self.tool_choice
+        if isinstance(choice, str):
+            return tools, choice
+        if choice.type == "allowed_tools":
+            allowed = [tool for tool in tools if any(one.means(tool) for one in choice.tools)]
+            return allowed, choice.mode
+        if choice.type not in ("function", "custom"):
+            message = (
+                "This server runs no hosted tools. tool_choice can name a function or custom tool."
+            )
+            raise BadRequest(message, param="tool_choice")
+        if not (meant := [tool for tool in tools if choice.means(tool)]):
+            raise BadRequest("tool_choice needs a tool that is in `tools`.", param="tool_choice")
+        chosen = min(meant, key=lambda tool: tool.namespace != choice.namespace)
+        return tools, {"type": "function", "function": {"name": chosen.function_name}}
 
-        def assistant_turn() -> dict[str, Any]:
-            """Reasoning, text and calls are separate items, but one message."""
-            if not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant"})
-            return messages[-1]
-
+    def _messages(self) -> list[Json]:
+        history = History()
         if self.instructions:
-            messages.append({"role": "system", "content": self.instructions})
+            history.add_text("system", self.instructions)
         if isinstance(self.input, str):
-            return [*messages, {"role": "user", "content": self.input}]
+            history.add_text("user", self.input)
+            return history.messages
         for item in self.input:
             match item:
-                case InputMessage(role="assistant") if "content" not in assistant_turn():
-                    assistant_turn()["content"] = _joined(item.content)
                 case InputMessage():
-                    messages.append({"role": item.role, "content": _joined(item.content)})
+                    history.add_text(item.role, _joined(item.content))
                 case InputReasoning():
-                    assistant_turn()["reasoning_content"] = _joined(item.content)
-                case InputCall():
-                    function = {"name": item.name, "arguments": item.arguments}
-                    calls = assistant_turn().setdefault("tool_calls", [])
-                    calls.append({"id": item.call_id, "function": function})
+                    history.add_reasoning(_joined(item.content or item.summary))
+                case InputCall() | InputCustomCall():
+                    name = function_name(item.namespace, item.name)
+                    history.add_call(item.call_id, name, item.arguments)
                 case InputResult():
-                    result = {"tool_call_id": item.call_id, "content": _joined(item.output)}
-                    messages.append({"role": "tool"} | result)
-        return messages
+                    history.add_result(item.call_id, _joined(item.output))
+        return history.messages
