@@ -6,7 +6,7 @@ VLLM_PYTHON ?= python3.14
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: serve test test-slow test-newest test-vllm test-deploy test-images lint bench
+.PHONY: serve test test-slow test-newest test-vllm test-clients test-deploy test-images lint bench
 
 serve: .venv/has-server
 	$(BIN)/octavo serve $(MODEL) $(FLAGS)
@@ -22,10 +22,14 @@ test-newest: .venv/has-tests
 	$(NEWEST_PYTHON) -m venv --clear .venv-newest
 	.venv-newest/bin/pip install .
 	TEST_CACHE_DIR= TEST_SERVER_PYTHON=$(CURDIR)/.venv-newest/bin/python $(BIN)/pytest -k "not openvino" \
-		$(patsubst %,tests/test_%.py,tokenizers model_folders commands api_contract openai_sdk access) $(FLAGS)
+		$(patsubst %,tests/test_%.py,tokenizers model_folders commands api_contract openai_sdk access connections) $(FLAGS)
 
 test-vllm: .venv/has-tests .venv-vllm/has-vllm
 	$(BIN)/pytest -m vllm --timeout 900 $(FLAGS)
+
+# Needs Node.js and bubblewrap, which leaves the clients no network but loopback.
+test-clients: .venv/has-tests .clients/has-clients
+	bwrap --dev-bind / / --unshare-net $(BIN)/pytest tests/clients $(FLAGS)
 
 # Needs micromamba, Chromium, curl and openssl.
 test-deploy: .venv/has-tests .tools/has-tools
@@ -64,6 +68,13 @@ bench: .venv/has-tests .venv-vllm/has-vllm
 	$(VLLM_PYTHON) -m venv .venv-vllm
 	.venv-vllm/bin/pip install --no-deps --requirement $< --editable .
 	.venv-vllm/bin/pip install --no-deps --no-compile --upgrade --target .venv-vllm/paired vllm==0.26.0
+	touch $@
+
+.clients/has-clients: tests/clients/requirements.txt tests/clients/package.json
+	$(PYTHON) -m venv .clients
+	.clients/bin/pip install --requirement tests/clients/requirements.txt
+	cp tests/clients/package.json .clients/
+	npm install --prefix .clients --ignore-scripts --no-audit --no-fund
 	touch $@
 
 # conda-forge's Prometheus has no promtool, so that is unpacked from Debian's.
