@@ -193,6 +193,13 @@ def test_damaged_replies_read_the_same_however_they_are_split(served, case, data
     )
 
 
+def test_a_tool_keeps_the_arguments_that_its_schema_names_elsewhere(served):
+    schema = {"properties": {"city": {}}, "allOf": [{"properties": {"days": {}}}]}
+    for name in "days", "other":
+        job, reply = written(served("qwen3"), {name: 1}, tools=tools(schema, strict=True))
+        assert is_allowed(served("qwen3"), job, reply) == (name == "days")
+
+
 def test_options_that_limit_calls(served):
     both = tagged(call(OSLO)) + tagged(call(LIMA))
     assert read(served("qwen3"), both, parallel_tool_calls=False) == ("", "", [OSLO])

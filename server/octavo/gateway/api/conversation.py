@@ -74,9 +74,8 @@ class Function(RequestModel):
 
     @property
     def arguments_schema(self) -> Schema:
-        """Models invent arguments if they may, so unlisted ones are out unless the schema says."""
-        schema: Schema = {"type": "object"} | (self.parameters or {"properties": {}})
-        return {"additionalProperties": False} | schema if "properties" in schema else schema
+        """A function with no parameters takes no arguments."""
+        return {"type": "object"} | (self.parameters or {"properties": {}})
 
 
 class Tool(RequestModel):
