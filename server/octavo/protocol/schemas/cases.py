@@ -1,6 +1,8 @@
 """A schema as alternatives, in each of which `$ref`, `allOf` and the unions have been resolved."""
 
 import dataclasses
+import re
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypedDict, get_args
@@ -40,6 +42,8 @@ _SHAPES = {
     "uniqueItems": bool,
 }
 _Keywords = TypedDict("_Keywords", _SHAPES, total=False)  # type: ignore[misc]
+_MOST_CPU_S = 1  # for schemas that make each step long
+_INDEX = re.compile("[0-9]{1,9}")
 _COMBINING = "$ref", "allOf", "anyOf", "oneOf"
 KEYWORDS = frozenset(_SHAPES.keys() - _COMBINING)  # those that say something by themselves
 
@@ -52,11 +56,14 @@ class SchemaError(Exception):
 class Budget:
     """For the schemas of one request, since unions that are combined multiply."""
 
-    steps: int = 400_000  # under a second
+    steps: int = 400_000
+    _started: float = field(default_factory=time.monotonic)
+    _cpu_started: float = field(default_factory=time.thread_time)
 
     def spend(self, steps: int) -> None:
         self.steps -= steps
-        if self.steps < 0:
+        is_late = time.monotonic() - self._started > _MOST_CPU_S  # the cheaper clock first
+        if self.steps < 0 or (is_late and time.thread_time() - self._cpu_started > _MOST_CPU_S):
             raise SchemaError("the schema is too large, or combines too many alternatives.")
 
 
@@ -199,11 +206,11 @@ class Reader:
         is_pointer = fragment[:1] in ("", "/")
         target = self._named.get(address if is_pointer else f"{address}#{fragment}")
         for name in unquote(fragment).split("/")[1:]:
-            children = (
-                {str(n): x for n, x in enumerate(target)} if isinstance(target, list) else target
-            )
-            name = name.replace("~1", "/").replace("~0", "~")
-            target = children.get(name) if isinstance(children, dict) else None
+            if isinstance(target, list) and _INDEX.fullmatch(name) and int(name) < len(target):
+                target = target[int(name)]
+            else:
+                name = name.replace("~1", "/").replace("~0", "~")
+                target = target.get(name) if isinstance(target, dict) else None
         if not isinstance(target, dict | bool):
             reference = node["$ref"][:200]
             raise SchemaError(f"$ref {reference!r} at {self.place(node)} is not in the schema.")

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from octavo.protocol.schemas import numbers, strings
@@ -88,7 +88,7 @@ class Rewriter:
             names = [name for name in TYPES if name in case.types - hidden]
             result["type"] = names[0] if len(names) == 1 else names
         if case.values:
-            self._reader.spend(len(case.values))
+            self._spend_on(case.values.values())
             if all(map(numbers.is_writable, case.values.values())):
                 result["enum"] = list(case.values.values())
             else:
@@ -115,6 +115,10 @@ class Rewriter:
             else:
                 result |= more
         return result
+
+    def _spend_on(self, values: Iterable[Any]) -> None:
+        """By their length, since each case that has a long string writes it out again."""
+        self._reader.spend(sum(1 + (isinstance(v, str) and len(v) // 4) for v in values))
 
     def _skip(self, keyword: str, node: Schema) -> None:
         self.skipped[f"`{keyword}` at {self._reader.place(node)}"] = None
@@ -218,7 +222,7 @@ class Rewriter:
             each for size in sizes for each in itertools.permutations(members.values(), size)
         )
         sets = list(map(list, itertools.islice(orderings, _MOST_ORDERINGS + 1)))
-        self._reader.spend(sum(map(len, sets)))
+        self._spend_on(itertools.chain(*sets))
         return sets if len(sets) <= _MOST_ORDERINGS else []
 
     def _object(self, case: Case) -> Schema:
@@ -259,6 +263,7 @@ class Rewriter:
             is_allowed = allowed is None or name in allowed
             return is_allowed and self._schema(case.of_property(name), nearby)
 
+        self._spend_on([*names, *case.required])
         result = {
             "properties": {name: value(name) for name in names},
             "required": list(case.required),
@@ -310,9 +315,9 @@ class Rewriter:
         raise Unenforceable
 
     def _property_counts(self, case: Case, written: Schema) -> dict[str, int]:
-        counts, required = self._counts(case, "Properties"), len(case.required)
+        counts, required = self._counts(case, "Properties"), len(names := case.required)
         optional = sum(
-            schema is not False and name not in case.required
+            schema is not False and name not in names
             for name, schema in written.get("properties", {}).items()
         )
         is_closed = (

@@ -131,11 +131,13 @@ def compilable(pattern: str) -> list[str]:
     whole = _parse(pattern.removeprefix(flags), dot="." if "(?s" in pattern else r"[^\n\r]")
     conjuncts = [whole]
     if len(whole.branches) == 1:
-        rest = whole.branches[0][whole.branches[0][:1] == ["^"] :]
-        while rest and isinstance(first := rest[0], _Group) and first.opener == "(?=":
-            conjuncts.append(_Group("", [["^", _Group("(?:", first.branches)]]))
-            rest = rest[1:]
-            whole.branches = [["^", *rest]]
+        items = whole.branches[0][whole.branches[0][:1] == ["^"] :]
+        for item in items:
+            if not (isinstance(item, _Group) and item.opener == "(?="):
+                break
+            conjuncts.append(_Group("", [["^", _Group("(?:", item.branches)]]))
+        if lookaheads := len(conjuncts) - 1:
+            whole.branches = [["^", *items[lookaheads:]]]
     return [flags + _written(conjunct, True, True) for conjunct in conjuncts]
 
 

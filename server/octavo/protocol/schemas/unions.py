@@ -67,7 +67,7 @@ class Separator:
         if case.values and rival.values and keywords <= {"type", "const", "enum"}:
             case.restrict(TYPES, {k: v for k, v in case.values.items() if k not in rival.values})
             return True
-        missing = [name for name in rival.required if name not in case.required]
+        missing = list(rival.required.keys() - case.required.keys())
         if keywords <= {"type", "required"} and not (missing and "object" in rival.types):
             if "number" in case.types & others and "integer" in rival.types:
                 return False  # 1.0 is an integer too
