@@ -8,7 +8,7 @@ import pytest
 
 from octavo.engine import grammar
 from octavo.engine.grammar import GrammarCompiler, GrammarTooCostly
-from octavo.protocol.messages import Constraint
+from octavo.protocol.messages import Constraint, Request, Sampling
 from support import models
 from support.bystanders import undisturbed
 from support.servers import Server, events_of, flags_of, is_gone, wait_for
@@ -34,6 +34,20 @@ def server(request, tiny, cache_dir, tmp_path_factory):
 @pytest.fixture
 def compiler(tiny):
     return GrammarCompiler(tiny() / "tokenizer.json", models.VOCAB, [models.EOS])
+
+
+def token(text):
+    return models.byte_tokenizer().convert_tokens_to_ids(text)
+
+
+def chain(length):
+    rules = "".join(f'r{n}: "a" r{n + 1}|"b"\n' for n in range(length))
+    return f'start: r0\n{rules}r{length}: "c"'
+
+
+def own_schema(user):
+    properties = {"user": {"const": user}, "day": {"type": "string", "format": "date"}}
+    return {"type": "object", "properties": properties, "required": [*properties]}
 
 
 def text_of(reply):
@@ -64,13 +78,29 @@ def test_a_bound_out_of_reach_is_no_bound(server):
         assert text_of(forced(server, grammar=quoted)).startswith("{1,99999999999}a")
 
 
+def test_many_users_each_have_a_schema(server):
+    def ask(user):
+        return json.loads(text_of(forced(server, json=own_schema(user))))["user"]
+
+    with ThreadPoolExecutor(64) as pool:
+        assert list(pool.map(ask, range(64))) == list(range(64))
+
+
+def test_a_schema_that_is_costly_to_read_holds_nobody_up(server):
+    copies = {"const": "a" * 4_000_000, "anyOf": [{"minLength": n} for n in range(500)]}
+    long_steps = {"$id": "http://a/" + "a/" * 100_000, "allOf": [{"$id": "b"}] * 5000}
+    with undisturbed(server):
+        for schema in copies, long_steps:
+            reply = forced(server, json=schema)
+            assert reply.status_code == 400 and "too large" in reply.text
+
+
 def test_long_chains_are_followed(server):
     links = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(4000)}
     schema = {"$ref": "#/$defs/0", "$defs": links | {"4000": {"const": "end"}}}
-    rules = "".join(f'r{n}: "a" r{n + 1}|"b"\n' for n in range(10_000))
     with undisturbed(server):
         assert text_of(forced(server, json=schema)) == '"end"'
-        assert text_of(forced(server, grammar=f'start: r0\n{rules}r10000: "c"'))[0] in "ab"
+        assert text_of(forced(server, grammar=chain(10_000)))[0] in "ab"
 
 
 @pytest.mark.parametrize("source", [ENDLESS_AT_ONCE, ENDLESS_LATER], ids=["compiling", "masking"])
@@ -139,16 +169,46 @@ def test_ordinary_grammars_do_not_queue_behind_costly_ones(compiler):
 
 
 def test_the_largest_grammar_goes_when_all_together_take_too_much(compiler, monkeypatch):
-    monkeypatch.setattr(grammar, "_TOTAL_BYTES", 80 << 20)
-    small, large = (
-        compiler.compile(Constraint("json_schema", json.dumps({"maxItems": bound}))).result()
-        for bound in (15_000, 25_000)
-    )
+    large = compiler.compile(Constraint("grammar", chain(6000))).result()
+    monkeypatch.setattr(grammar, "_TOTAL_BYTES", large._process.memory_bytes)
+    small = compiler.compile(Constraint("grammar", chain(3000))).result()
     for each in small, large:
-        each.accept(models.byte_tokenizer().convert_tokens_to_ids("["))
+        each.accept(token("a"))
     assert small.allowed_tokens().any()
     with pytest.raises(GrammarTooCostly):
         large.allowed_tokens()
+
+
+def test_ordinary_grammars_take_none_of_that_memory(compiler, monkeypatch):
+    monkeypatch.setattr(grammar, "_TOTAL_BYTES", 0)
+    schemas = [json.dumps(own_schema(n)) for n in range(4)]
+    for each in [compiler.compile(Constraint("json_schema", text)).result() for text in schemas]:
+        each.accept(token("{"))
+        assert each.allowed_tokens().any()
+
+
+def test_steps_go_on_while_a_mask_is_late(make_engine):
+    engine, tokens = make_engine(), {0: [], 1: []}
+
+    def step_until(condition):
+        while not condition():
+            for delta in engine.step().deltas:
+                tokens[delta.id] += delta.token_ids
+
+    before = set(psutil.Process().children(recursive=True))
+    engine.add(Request(0, [1], Sampling(6, constraint=Constraint("regex", "[xy]{6}"))))
+    step_until(lambda: tokens[0])
+    started = set(psutil.Process().children(recursive=True)) - before
+    (process,) = [each for each in started if not each.children()]
+    process.suspend()
+    try:
+        engine.add(Request(1, [1], Sampling(20)))
+        step_until(lambda: len(tokens[1]) == 20)
+        assert len(tokens[0]) == 1
+    finally:
+        process.resume()
+    step_until(lambda: not engine.has_work())
+    assert len(tokens[0]) == 6 and set(tokens[0]) <= {token("x"), token("y")}
 
 
 def test_a_process_is_shared_and_ends_with_its_last_sequence(compiler):

@@ -53,6 +53,7 @@ def test_tokens_follow_the_served_models_distribution(make_engine, drafter):
 def test_a_close_draft_model_is_nearly_always_right(make_engine, monkeypatch, extra):
     """It is the served model in other formats, so a miss would be a fault in its cache or noise."""
     monkeypatch.setattr("octavo.engine.speculation._SURE_LOOKUP", 99)
+    monkeypatch.setattr("octavo.engine.engine.MASK_WAIT_S", 99)  # for a busy machine
     request = Request(0, TOKENS, Sampling(100, seed=1, **extra))
     engine = make_engine(drafter="llama")
     for _ in range(2):  # the second time, its cache already has the prompt

@@ -9,7 +9,7 @@ import numpy as np
 
 from octavo.engine.cache.manager import CacheManager
 from octavo.engine.clock import StepClock
-from octavo.engine.grammar import Grammar, GrammarCompiler, GrammarError
+from octavo.engine.grammar import MASK_WAIT_S, Grammar, GrammarCompiler, GrammarError
 from octavo.engine.interfaces import Batch, Chunk, Executor, Logits
 from octavo.engine.logits_row import LogitsRow, NonFiniteLogits
 from octavo.engine.scheduler import Scheduler
@@ -53,6 +53,7 @@ class PagedEngine:
         self._scheduler = Scheduler(self._cache, min(max_running, step_tokens))
         self._row, self._clock, self._speculator = row, clock, speculator
         self._counts = Stats()
+        self._masks_until = 0.0  # after this, a step verifies no draft that needs a new mask
         self._live: dict[int, Sequence] = {}
         self._compiling: dict[int, tuple[Request, Future[Grammar]]] = {}
 
@@ -74,8 +75,9 @@ class PagedEngine:
     def step(self) -> Report:
         deltas, scheduler = self._collect_grammars(), self._scheduler
         scheduler.make_room()
+        Grammar.prepare(s.sampler.grammar for s in scheduler.running if s.sampler.grammar)
         if self._speculator:
-            self._speculator.propose(scheduler.running, self._clock)
+            self._speculator.propose([s for s in scheduler.running if s.is_ready], self._clock)
         budget = self._clock.budget(scheduler.running, self._step_tokens)
         if scheduled := scheduler.schedule(budget):
             deltas += self._compute(scheduled)
@@ -91,6 +93,7 @@ class PagedEngine:
         batch, started = Batch.of(chunks, self._executor.block_tokens), time.perf_counter()
         logits = self._executor.forward(batch)
         self._clock.record(chunks, seconds := time.perf_counter() - started)
+        self._masks_until = time.perf_counter() + MASK_WAIT_S
         ends = np.cumsum([len(chunk.wanted) for chunk in chunks]).tolist()
         for (sequence, chunk), end in zip(scheduled, ends, strict=True):
             delta = self._postprocess(sequence, chunk, logits[end - len(chunk.wanted) : end])
@@ -162,6 +165,8 @@ class PagedEngine:
                 return False
         if sequence.generated == sampling.max_tokens:
             delta.finish_reason = "length"
+            return False
+        if not sequence.is_ready and time.perf_counter() > self._masks_until:
             return False
         return bool(sequence.drafts) and sequence.drafts.pop(0) == token
 

@@ -1,15 +1,19 @@
 """Constrained output. The work is done in `grammar_process.py`, where it can hurt nothing."""
 
 import collections
+import contextlib
 import copy
 import itertools
+import os
 import socket
 import subprocess
 import sys
 import threading
+import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -18,13 +22,17 @@ import numpy as np
 import numpy.typing as npt
 
 from octavo.engine import grammar_process
-from octavo.engine.grammar_process import LARGEST, START, Allowance, Operation, Reply
+from octavo.engine.grammar_process import LARGEST, START, Allowance, Operation, Reply, Result
 from octavo.protocol.messages import Constraint, Delta
 
 Mask = npt.NDArray[np.int32]  # a bit for each token
 
+MASK_WAIT_S = 0.05  # the longest that a step waits for grammars, before it goes on without them
+
+_LATE_WAIT_S = 0.002  # or an engine with nothing else to do would spin
 _ORDINARY = Allowance(0.3, 64 << 20)  # a usual schema takes a few milliseconds
-_TOTAL_BYTES = 1 << 30  # for all grammars in use
+_USUAL_BYTES = 8 << 20  # a process for a usual schema takes less
+_TOTAL_BYTES = 1 << 30  # beyond the usual, for all grammars in use
 _REPLIES = msgspec.msgpack.Decoder(Reply)
 
 
@@ -39,45 +47,75 @@ class GrammarTooCostly(GrammarError):
         super().__init__("it takes too much time or memory.")
 
 
+@dataclass
+class _Answer:
+    """To a request for a mask."""
+
+    is_in: bool = False
+    result: Result | None = None  # `None` if the process has ended
+
+
 class _Process:
-    """One compiled grammar, shared by the sequences that follow it. It ends with the last."""
+    """One compiled grammar, shared by the sequences that follow it. It ends with the last.
+
+    It is sent a message only when it has replied to the one before, so neither side can block
+    while writing to the other.
+    """
 
     def __init__(self, end: socket.socket, mask_bytes: int, on_growth: Callable[[], None]) -> None:
         self.handles = itertools.count(START + 1)
-        self.unsent = collections.deque[Operation]()  # they go with the next request for a mask
-        self.memory_bytes, self.has_ended = 0, False
-        self._connection, self._lock = Connection(end.detach()), threading.Lock()
-        self._mask_bytes, self._on_growth = mask_bytes, on_growth
+        self.unsent = collections.deque[Operation]()  # they go with the next request for masks
+        self.mask_bytes, self.memory_bytes, self.has_ended = mask_bytes, 0, False
+        self.awaited: list[_Answer] = []
+        self.lock = threading.Lock()  # for a request and its reply, where threads share a process
+        self._connection, self._on_growth = Connection(end.detach()), on_growth
 
     def compile(self, constraint: Constraint, allowance: Allowance) -> None:
-        self.first_mask = self._ask((constraint, allowance))
+        (self.first_answer,) = self._send((constraint, allowance), 1)
+        self.receive()
+        self.mask_of(self.first_answer)
 
-    def mask(self, handle: int) -> Mask:
-        with self._lock:
-            operations = [self.unsent.popleft() for _ in range(len(self.unsent))]
-            memory_before = self.memory_bytes
-            mask = self._ask([*operations, ("mask", handle, 0)])
-        if self.memory_bytes > memory_before:
-            self._on_growth()
-        return mask
+    def request_masks(self, handles: list[int]) -> list[_Answer]:
+        self.receive()
+        operations = [self.unsent.popleft() for _ in range(len(self.unsent))]
+        return self._send(operations + [("mask", handle, 0) for handle in handles], len(handles))
 
-    def end(self) -> None:
-        with self._lock:
-            self._connection.close()
-            self.has_ended = True
-
-    def _ask(self, message: object) -> Mask:
+    def receive(self, timeout_s: float | None = None) -> None:
+        """Fills in the awaited answers, unless the time runs out first."""
+        if not self.awaited:
+            return
         try:
-            self._connection.send_bytes(msgspec.msgpack.encode(message))
+            if timeout_s is not None and not self._connection.poll(max(0, timeout_s)):
+                return
             reply = _REPLIES.decode(self._connection.recv_bytes())
         except (EOFError, OSError):
-            self.has_ended = True
-            raise GrammarTooCostly from None
-        if reply.error:
-            raise GrammarError(reply.error)
-        self.memory_bytes = reply.memory_bytes
+            reply, self.has_ended = Reply([], 0), True
+        for answer, result in itertools.zip_longest(self.awaited, reply.results):
+            answer.is_in, answer.result = True, result
+        self.awaited = []
+        before, self.memory_bytes = self.memory_bytes, max(0, reply.memory_bytes - _USUAL_BYTES)
+        if self.memory_bytes > before:
+            self._on_growth()
+
+    def mask_of(self, answer: _Answer) -> Mask:
+        if not answer.result:
+            raise GrammarTooCostly
+        if answer.result.error:
+            raise GrammarError(answer.result.error)
         # A model may have more tokens than its tokenizer, or fewer.
-        return np.frombuffer(bytearray(reply.mask.ljust(self._mask_bytes, b"\0")), np.int32)
+        return np.frombuffer(bytearray(answer.result.mask.ljust(self.mask_bytes, b"\0")), np.int32)
+
+    def end(self) -> None:
+        """From any thread: shutting a socket down, unlike closing it, is safe during a read."""
+        self.has_ended = True
+        with socket.socket(fileno=os.dup(self._connection.fileno())) as same:
+            same.shutdown(socket.SHUT_RDWR)
+
+    def _send(self, message: object, masks: int) -> list[_Answer]:
+        with contextlib.suppress(OSError):  # `receive` then finds that it has ended
+            self._connection.send_bytes(msgspec.msgpack.encode(message))
+        self.awaited = [_Answer() for _ in range(masks)]
+        return self.awaited
 
 
 class Grammar:
@@ -85,14 +123,40 @@ class Grammar:
 
     def __init__(self, process: _Process) -> None:
         self._process = process
-        self._mask: Mask | None = process.first_mask
+        self._answer: _Answer | None = process.first_answer
         self._copy_matcher(START)
+
+    @staticmethod
+    def prepare(grammars: Iterable["Grammar"]) -> None:
+        """Has their next masks computed side by side. Those that are late are left unready."""
+        unready = collections.defaultdict[_Process, list[Grammar]](list)
+        for grammar in grammars:
+            if not grammar.is_ready:
+                unready[grammar._process].append(grammar)
+        started, waits_s = time.monotonic(), dict.fromkeys(unready, _LATE_WAIT_S)
+        for process, its in unready.items():
+            if not process.awaited:
+                answers = process.request_masks([grammar._handle for grammar in its])
+                for grammar, answer in zip(its, answers, strict=True):
+                    grammar._answer = answer
+                waits_s[process] = MASK_WAIT_S
+        for process, wait_s in waits_s.items():
+            process.receive(started + wait_s - time.monotonic())
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether `allowed_tokens` would return at once."""
+        return bool(self._answer and self._answer.is_in)
 
     def allowed_tokens(self) -> Mask:
         """Raises GrammarError if the grammar cannot go on."""
-        if self._mask is None:
-            self._mask = self._process.mask(self._handle)
-        return self._mask
+        process = self._process
+        with process.lock:
+            if not self._answer:
+                (self._answer,) = process.request_masks([self._handle])
+            if not self._answer.is_in:
+                process.receive()
+        return process.mask_of(self._answer)
 
     def fork(self) -> "Grammar":
         other = copy.copy(self)
@@ -101,12 +165,12 @@ class Grammar:
 
     def accept(self, token: int) -> None:
         self._process.unsent.append(("accept", self._handle, token))
-        self._mask = None
+        self._answer = None
 
     def rollback(self, count: int) -> None:
         """Takes back the last tokens."""
         self._process.unsent.append(("rollback", self._handle, count))
-        self._mask = None
+        self._answer = None
 
     def _copy_matcher(self, source: int) -> None:
         self._handle, unsent = next(self._process.handles), self._process.unsent

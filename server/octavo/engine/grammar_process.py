@@ -13,6 +13,7 @@ import resource
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -38,16 +39,21 @@ class Allowance(msgspec.Struct, frozen=True):
     memory_bytes: int
 
 
-class Reply(msgspec.Struct, array_like=True):
+class Result(msgspec.Struct, array_like=True):
     mask: bytes
     error: str
+
+
+class Reply(msgspec.Struct, array_like=True):
+    results: list[Result]
     memory_bytes: int  # what the process has added to its parent's
 
 
 LARGEST = Allowance(5, 512 << 20)
 
-# The engine waits for masks. Each earns a grammar some time, of which it may save a little.
+# Each mask earns a grammar some time, of which it may save a little.
 _MASK_S, _SAVED_S = 0.02, 0.25
+_SLOW_MASK_S, _SLOW_NICENESS = 0.005, 10  # a slow grammar then gives way to the model
 _STACK_BYTES = 96 << 20  # llguidance recurses along chains of rules
 # Time and memory are what we limit. llguidance's own counts would refuse a long list of choices.
 _COUNTS = LLParserLimits(
@@ -78,24 +84,37 @@ def _cause(error: str) -> str:
     return " ".join(_INTERNALS.sub("", _PLACE_OF_SCHEMA.sub("", error)).split())[:500]
 
 
+def _result(matcher: LLMatcher) -> Result:
+    return Result(matcher.compute_bitmask(), _cause(matcher.get_error()))
+
+
+def _earn_time() -> None:
+    left_s, _ = signal.getitimer(signal.ITIMER_PROF)
+    signal.setitimer(signal.ITIMER_PROF, min(_SAVED_S, left_s + _MASK_S))
+
+
+def _give_way() -> None:
+    os.nice(max(0, _SLOW_NICENESS - os.nice(0)))
+
+
 def _follow(connection: Connection, tokenizer: Callable[[], LLTokenizer]) -> None:
-    """Compiles a grammar, and then answers each list of operations with its last one's mask."""
+    """Compiles a grammar, and then answers each list of operations with its masks."""
     constraint, allowance = msgspec.msgpack.decode(
         connection.recv_bytes(), type=tuple[Constraint, Allowance]
     )
     inherited_data, inherited_peak = psutil.Process().memory_info().data, _peak_bytes()
 
-    def reply(mask: bytes, error: str) -> None:
+    def reply(results: list[Result]) -> None:
         added = _peak_bytes() - inherited_peak
-        connection.send_bytes(msgspec.msgpack.encode(Reply(mask, _cause(error), added)))
+        connection.send_bytes(msgspec.msgpack.encode(Reply(results, added)))
 
     _limit(resource.RLIMIT_DATA, inherited_data + allowance.memory_bytes)
     signal.setitimer(signal.ITIMER_PROF, allowance.seconds)  # its signal ends the process
     try:
         start = LLMatcher(tokenizer(), grammar_source(constraint), log_level=0, limits=_COUNTS)
     except ValueError as error:
-        return reply(b"", str(error))
-    reply(start.compute_bitmask(), start.get_error())
+        return reply([Result(b"", _cause(str(error)))])
+    reply([_result(start)])
     if start.is_error():
         return None
 
@@ -103,7 +122,9 @@ def _follow(connection: Connection, tokenizer: Callable[[], LLTokenizer]) -> Non
     signal.setitimer(signal.ITIMER_PROF, _SAVED_S)
     matchers, decoder = {START: start}, msgspec.msgpack.Decoder(list[Operation])
     while True:
-        for operation in decoder.decode(connection.recv_bytes()):
+        operations, results = decoder.decode(connection.recv_bytes()), []
+        started = time.process_time()
+        for operation in operations:
             match operation:
                 case "copy", handle, source:
                     matchers[handle] = matchers[source].deep_copy()
@@ -114,9 +135,11 @@ def _follow(connection: Connection, tokenizer: Callable[[], LLTokenizer]) -> Non
                 case "drop", handle, _:
                     del matchers[handle]
                 case "mask", handle, _:
-                    reply(matchers[handle].compute_bitmask(), matchers[handle].get_error())
-        left_s, _ = signal.getitimer(signal.ITIMER_PROF)
-        signal.setitimer(signal.ITIMER_PROF, min(_SAVED_S, left_s + _MASK_S))
+                    results.append(_result(matchers[handle]))
+                    _earn_time()
+        reply(results)
+        if time.process_time() - started > _SLOW_MASK_S * len(results):
+            _give_way()
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ class Sampler:
 
     def __init__(self, request: Request, grammar: Grammar | None = None) -> None:
         self._sampling = sampling = request.sampling
-        self._grammar = grammar
+        self.grammar = grammar
         self.seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
         is_greedy = sampling.temperature < GREEDY_BELOW or sampling.top_k == 1
         self.is_random = sampling.seed is None and not is_greedy
@@ -35,7 +35,7 @@ class Sampler:
         """For a draft model: it has the same noise, and its choices leave this one as it is."""
         other = copy.copy(self)
         other._counts = self._counts.copy()
-        other._grammar = self._grammar and self._grammar.fork()
+        other.grammar = self.grammar and self.grammar.fork()
         return other
 
     def choose(self, row: LogitsRow) -> int:
@@ -46,15 +46,15 @@ class Sampler:
             self._penalize(values)
         if self._generated < sampling.min_tokens:
             values[self._stop_ids] = -np.inf
-        if self._grammar:
-            row.mask(self._grammar.allowed_tokens())
+        if self.grammar:
+            row.mask(self.grammar.allowed_tokens())
         filters = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
         token, self.margin = row.draw(*filters, self.seed, self._generated)
         self._generated += 1
         if self._penalized:
             self._count(token)
-        if self._grammar:
-            self._grammar.accept(token)
+        if self.grammar:
+            self.grammar.accept(token)
         return token
 
     def _penalize(self, values: Logits) -> None:

@@ -126,8 +126,9 @@ class Scheduler:
         """Decoding comes first. Of the rest, the oldest prefill gets half, so that long ones end,
         and then the shortest go first, so that they never wait for a long one. Only one of under
         half its length passes the oldest: two that took turns would both end late."""
-        decoding = [sequence for sequence in self.running if sequence.uncomputed == 1]
-        prefilling = [sequence for sequence in self.running if sequence.uncomputed > 1]
+        ready = [sequence for sequence in self.running if sequence.is_ready]
+        decoding = [sequence for sequence in ready if sequence.uncomputed == 1]
+        prefilling = [sequence for sequence in ready if sequence.uncomputed > 1]
         shares = dict.fromkeys(decoding[:budget], 1)
         budget -= len(shares)
         if prefilling:

@@ -37,6 +37,11 @@ class Sequence:
         return len(self.tokens) - self.prompt_tokens
 
     @property
+    def is_ready(self) -> bool:
+        """It sits out the steps in which its grammar is still computing a mask."""
+        return not self.sampler.grammar or self.sampler.grammar.is_ready
+
+    @property
     def is_scoring(self) -> bool:
         return self.unscored < self.prompt_tokens - 1
 
