@@ -40,7 +40,7 @@ Nodes = dict[str, Node]
 
 
 class _Content(msgspec.Struct):
-    Nodes: Nodes
+    nodes: Nodes = msgspec.field(name="Nodes")
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class FilePair:
                 archive.read("arr_0.npy")  # for its checksum
             path = self.json
             # Python's parser, because INC writes NaN and Infinity as they are.
-            return msgspec.convert(json.loads(path.read_bytes()), _Content).Nodes
+            return msgspec.convert(json.loads(path.read_bytes()), _Content).nodes
         except OSError as error:
             raise OctavoError(f"Cannot read {path}: {error.strerror}. {remedy}") from error
         except (zipfile.BadZipFile, zlib.error, KeyError, ValueError) as error:
