@@ -14,9 +14,12 @@ from pathlib import Path
 import pytest
 
 import octavo.backends.vllm
+from octavo.backends import choice
 from octavo.backends.hpu import arguments
+from octavo.config.host import Host
 from octavo.config.vllm_flags import HINTS
 from octavo.diagnostics.errors import OctavoError
+from octavo.models.source import Source
 from support import models
 from support.servers import FAULTS, VLLM_VENV, flags_of, is_gone, wait_for
 
@@ -67,13 +70,16 @@ def test_an_idle_engine_core_that_dies_takes_its_workers_along(serve):
 
 
 ABORT_AT_ONCE = """
-import json, sys
+import dataclasses, json, sys
 from octavo.backends.choice import choose_backend
 from octavo.protocol.messages import Request, Sampling
 from octavo.config.settings import Settings
 
-engine = choose_backend(Settings(**json.loads(sys.argv[1]))).start()
+backend = choose_backend(Settings(**json.loads(sys.argv[1])))
+backend.host = dataclasses.replace(backend.host, memory_bytes=3 << 30, numa_nodes=1)
+engine = backend.start()
 try:
+    print("Context:", engine.capacity.max_model_len)
     engine.add(Request(0, [1], Sampling(5)))
     engine.abort(0)
     assert engine.step() is not None
@@ -84,11 +90,13 @@ finally:
 
 
 @pytest.mark.vllm
-def test_an_abort_that_vllm_never_hears_of_is_still_reported(cache_dir):
-    """Or the gateway would take the worker's silence for a stall, and kill it."""
+def test_a_default_context_fits_the_cache_and_an_unheard_abort_is_reported(cache_dir):
+    """The gateway would take silence after an abort for a stall, and kill the worker."""
     settings = models.ON_VLLM | {"model": models.SMOL, "cache_dir": str(cache_dir)}
+    del settings["kv_cache_size"]
     command = [VLLM_VENV / "bin/python", "-c", ABORT_AT_ONCE, json.dumps(settings)]
-    subprocess.run(command, env=os.environ | {"VLLM_NO_USAGE_STATS": "1"}, check=True)
+    printed = subprocess.check_output(command, env=os.environ | {"VLLM_NO_USAGE_STATS": "1"})
+    assert 2000 < int(re.search(rb"Context: (\d+)", printed)[1]) < 8192  # the model's own
 
 
 @pytest.mark.vllm
@@ -119,6 +127,22 @@ def test_settings_are_checked_without_vllm(backend_for, tiny, settings, message)
 def test_a_share_of_the_cards_memory_is_only_for_vllm(backend_for, tiny):
     with pytest.raises(OctavoError, match=r"hpu or vllm, not cpu.* Use --kv-cache-size"):
         backend_for(tiny(), load=False, gpu_memory_utilization=0.5)
+
+
+def test_the_default_cache_on_a_cpu_leaves_half_of_the_memory(backend_for, tiny, monkeypatch):
+    def cache_gib(memory_gib, weights_gib, nodes=1, **settings):
+        host = Host(2, "", memory_gib << 30, "the container's memory limit", nodes)
+        monkeypatch.setattr(choice, "inspect_host", lambda: host)
+        monkeypatch.setattr(Source, "weight_bytes", lambda _: weights_gib << 30)
+        defaults = backend_for(tiny(), load=False, backend="vllm", **settings).defaults_on_a_cpu()
+        return round(defaults["kv_cache_memory_bytes"] / 2**30, 1) if defaults else None
+
+    assert cache_gib(20, 8) == cache_gib(20, 4, vllm_args={"dtype": "float32"}) == 4
+    assert cache_gib(40, 8, nodes=2) == cache_gib(40, 16, tensor_parallel_size=2) == 4
+    assert cache_gib(20, 8, gpu_memory_utilization=0.9) is None
+    assert cache_gib(20, 8, kv_cache_size="9GiB") is None
+    with pytest.raises(OctavoError, match=r"Too little memory: 9.0 GiB .* 8.0 GiB of weights"):
+        cache_gib(9, 8)
 
 
 def test_a_missing_vllm_is_named(backend_for, tiny):

@@ -34,6 +34,7 @@ _COLD_STEP_TIMEOUT_S = 1800
 
 class HpuBackend(VllmBackend):
     name = "hpu"
+    usual_cache = "vLLM's choice"
 
     def __init__(self, settings: Settings, model: Model, host: Host) -> None:
         super().__init__(settings, model, host)

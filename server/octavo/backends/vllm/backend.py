@@ -2,11 +2,12 @@
 
 import functools
 import importlib.util
+import math
 import os
 from typing import Any
 
 from octavo.backends.base import Backend
-from octavo.backends.plan import Plan, size_text, wanted_context
+from octavo.backends.plan import Plan, modest_cache_bytes, size_text, wanted_context
 from octavo.config.host import Host
 from octavo.config.settings import Settings, flag_name
 from octavo.diagnostics.errors import OctavoError
@@ -39,10 +40,13 @@ _FIXED = (
 # Each wait must end before the one around it: the gateway's, the engine core's, its workers'.
 _CORE_SHUTDOWN_S = SHUTDOWN_TIMEOUT_S - 5
 _WORKER_SHUTDOWN_S = _CORE_SHUTDOWN_S - 5
+_WORKING_BYTES = 2 << 30  # on a CPU: the processes of a rank, each with its torch, and activations
+_LONGEST_THAT_FITS = -1  # as max_model_len
 
 
 class VllmBackend(Backend):
     name = "vllm"
+    usual_cache = "vLLM's choice; on a CPU, under half of what the weights leave"
 
     def __init__(self, settings: Settings, model: Model, host: Host) -> None:
         super().__init__(settings, model, host)
@@ -74,6 +78,8 @@ class VllmBackend(Backend):
             }.items()
         }
         size = settings.kv_cache_size
+        self._has_cache_size = bool(size) or "gpu_memory_utilization" in self.arguments
+        usual = "what --gpu-memory-utilization leaves" if self._has_cache_size else self.usual_cache
         self.plan = Plan(
             "checkpoint",
             settings.kv_cache_dtype,
@@ -81,13 +87,36 @@ class VllmBackend(Backend):
                 "Back end": f"tensor parallel size {settings.tensor_parallel_size}",
                 "Weights": "as the checkpoint",
                 "KV cache": settings.kv_cache_dtype,
-                "Cache memory": size_text(size) if size else "vLLM's choice",
+                "Cache memory": size_text(size) if size else usual,
                 "Context": f"{context:,} tokens",
             },
         )
 
     def prepare(self) -> None:
         open_standard_folder(self.settings, self.model)
+
+    def defaults_on_a_cpu(self) -> dict[str, int]:
+        """vLLM's own default takes over nine tenths of the memory."""
+        if self._has_cache_size or os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
+            return {}
+        ranks = math.prod(
+            self.arguments.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline")
+        )
+        replicas = self.arguments.get("data_parallel_size", 1)
+        # Each rank keeps to one NUMA node.
+        memory_bytes = self.host.memory_bytes // max(ranks * replicas, self.host.numa_nodes)
+        widening = 2 if self.arguments.get("dtype") in ("float32", "float") else 1
+        weight_bytes = widening * self.model.source.weight_bytes() // ranks
+        if (room_bytes := memory_bytes - weight_bytes - _WORKING_BYTES) <= 0:
+            raise OctavoError(
+                f"Too little memory: {size_text(memory_bytes)} ({self.host.memory_reason}) cannot "
+                f"hold {size_text(weight_bytes)} of weights and {size_text(_WORKING_BYTES)} to "
+                "work in, for each rank. To try anyway, set --kv-cache-size."
+            )
+        return {
+            "kv_cache_memory_bytes": modest_cache_bytes(room_bytes, memory_bytes),
+            "max_model_len": _LONGEST_THAT_FITS,
+        }
 
     def start(self) -> Engine:
         if not importlib.util.find_spec("vllm"):
@@ -97,9 +126,12 @@ class VllmBackend(Backend):
             )
         folder = open_standard_folder(self.settings, self.model)
         os.environ.update(self.environment)
+        from vllm.platforms import current_platform
+
         from octavo.backends.vllm.engine import VllmEngine
 
-        arguments = self.arguments | {"model": str(folder)}
+        defaults = self.defaults_on_a_cpu() if current_platform.is_cpu() else {}
+        arguments = defaults | self.arguments | {"model": str(folder)}
         description = self.model.description
         make_compiler = functools.partial(
             GrammarCompiler,
