@@ -152,7 +152,7 @@ def test_a_mistake_in_the_config_is_named(plan, keys, change, message):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b'{"mode": "QUANTIZE",\n}', "is not JSON.*line 2"),
+        (b'{"mode": "QUANTIZE"\n"a": 1}', "is not JSON.*line 2"),
         (b"", "is not JSON"),
         (b"[]", "must hold a JSON object"),
         (codecs.BOM_UTF8 + b"{}", "without BOM"),
