@@ -116,6 +116,7 @@ def test_a_misspelled_engine_argument_is_named(serve):
         ({"max_model_len": 10**6}, "past the model's context"),
         ({"vllm_args": {"--max-num-seqs": 2}}, "Use --max-num-seqs"),
         ({"gpu_memory_utilization": 1, "vllm_args": {"gpu_memory_utilization": 0.5}}, "Drop one"),
+        ({"vllm_args": {"pipeline_parallel_size": "two"}}, "must be a whole number"),
         ({"vllm_args": {"trust_remote_code": True}}, "cannot set trust_remote_code"),
     ],
 )

@@ -32,10 +32,6 @@ REFUSALS = {
 
 def check_arguments(arguments: dict[str, Any]) -> None:
     for name, value in arguments.items():
-        if name in ("block_size", "data_parallel_size") and not (
-            isinstance(value, int) and value > 0
-        ):
-            raise OctavoError(f"{name} in --vllm-args must be a whole number above 0.")
         is_off = not value or (name.endswith("_parallel_size") and value == 1)
         if name in REFUSALS and not is_off:
             raise OctavoError(f"--vllm-args cannot set {name} on Gaudi. {REFUSALS[name]}")

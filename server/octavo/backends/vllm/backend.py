@@ -37,6 +37,7 @@ _FIXED = (
     "logprobs_mode",
     "max_logprobs",
 )
+_COUNTS = "block_size", "data_parallel_size", "pipeline_parallel_size"  # which plans compute with
 # Each wait must end before the one around it: the gateway's, the engine core's, its workers'.
 _CORE_SHUTDOWN_S = SHUTDOWN_TIMEOUT_S - 5
 _WORKER_SHUTDOWN_S = _CORE_SHUTDOWN_S - 5
@@ -146,7 +147,9 @@ class VllmBackend(Backend):
 
 def _checked(extra: dict[str, Any]) -> dict[str, Any]:
     arguments = {name.lstrip("-").replace("-", "_"): value for name, value in extra.items()}
-    for name in arguments:
+    for name, value in arguments.items():
+        if name in _COUNTS and not (isinstance(value, int) and value > 0):
+            raise OctavoError(f"{name} in --vllm-args must be a whole number above 0.")
         if name in _FROM_SETTINGS:
             raise OctavoError(
                 f"--vllm-args cannot set {name}. Use {flag_name(_FROM_SETTINGS[name])}."
