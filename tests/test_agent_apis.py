@@ -229,6 +229,7 @@ def test_every_messages_event_is_well_formed(server):
 def test_messages_fail_in_anthropics_shape(server, ask):
     hosted = {"type": "web_search_20250305", "name": "web_search"}
     image = {"type": "image", "source": {"type": "base64", "data": ""}}
+    any_json = {"type": "json_schema", "schema": {}}
     for content, fields, status, kind, cause in [
         (
             "a",
@@ -239,6 +240,13 @@ def test_messages_fail_in_anthropics_shape(server, ask):
         ),
         ("a", {"model": "other"}, 404, "not_found_error", "not served"),
         ("a" * 5000, {}, 400, "invalid_request_error", "prompt is too long"),
+        (
+            "a",
+            {"stop_sequences": ["a"], "output_config": {"format": any_json}},
+            400,
+            "invalid_request_error",
+            "stop_sequences cannot go with output_config.format",
+        ),
         ([image], {}, 400, "invalid_request_error", "text only"),
         (
             "a",

@@ -49,6 +49,12 @@ def refusal(route, fields):
             "text only",
         ),
         (RESPOND, {"input": [HELLO] * 4097}, "input", "at most 4095 items"),
+        (
+            RESPOND,
+            {"tools": [{"type": "function", "function": {"name": "f"}}]},
+            "tools.0.name",
+            "required",
+        ),
         (RESPOND, {"input": [{"type": "private"}]}, "input.0.type", "one of 'message'"),
         (RESPOND, {"input": [{"role": "user", "message": "a"}]}, "input.0.content", "required"),
     ],

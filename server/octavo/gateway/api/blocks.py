@@ -121,6 +121,7 @@ class BlocksDialect(ABC):
         if not (name := self.own_names.get(chat_name)):
             return error
         message = re.sub(rf"^{chat_name}\b[\w.]*(?=[: ])", name, str(error))
+        message = message.replace("response_format", self.own_names["response_format"])
         return BadRequest(message, param=name, code=error.code)
 
 

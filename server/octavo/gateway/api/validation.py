@@ -140,6 +140,8 @@ def _problem(details: ErrorDetails, body: Any) -> _Problem:
         ):
             path.append(part)
             value = value[part]
+    if missing and isinstance(value, dict) and value.get(missing[0]) is not None:
+        path.pop()  # a union's tag after all, as in {"type": "function", "function": {...}}
     reason = details["msg"].removeprefix("Value error, ").replace(" after validation", "")
     if kind == "union_tag_invalid":
         path, value = [*path, "type"], details["ctx"]["tag"]
