@@ -51,6 +51,18 @@ def test_logits_and_greedy_text_match_transformers(name, tiny, backend_for):
     assert joined(deltas[0]) == expected[0, len(tokens) :].tolist()
 
 
+def test_experts_sliced_from_a_bfloat16_tensor_keep_their_weights(
+    tmp_path, backend_for, monkeypatch
+):
+    sizes = {"intermediate_size": 128, "moe_intermediate_size": 64, "head_dim": 32}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2}
+    monkeypatch.setitem(models.TINY, "afmoe", ("afmoe", sizes | experts))
+    model = models.build("afmoe")
+    expected = model(torch.tensor([TOKENS])).logits[0].numpy()
+    executor = backend_for(models.save(model.bfloat16(), tmp_path), **FLOAT32_OPENVINO).executor
+    assert models.relative_error(logits_of(executor, TOKENS), expected) < 1e-4
+
+
 @pytest.mark.parametrize(("weights", "low", "high"), [("int8", 1e-3, 0.05), ("int4", 0.05, 0.5)])
 def test_weights_are_compressed_when_asked(weights, low, high, tiny, backend_for):
     loaded = backend_for(tiny(), weights=weights, **FLOAT32_OPENVINO)
@@ -147,6 +159,12 @@ def test_a_family_that_needs_an_older_transformers_is_sent_to_vllm(tiny, tmp_pat
         OctavoError, match=r"requires `transformers.*installed. Use --backend vllm.$"
     ):
         backend_for(config.parent, **FLOAT32_OPENVINO)
+
+
+@pytest.mark.parametrize("config", [{"model_type": "mpt"}, {"model_type": "falcon", "alibi": True}])
+def test_alibi_that_paging_would_lose_is_refused(config, exported):
+    with pytest.raises(OctavoError, match="would drop its ALiBi"):
+        graph.make_paged(ov.Core().read_model(exported), config | {"num_hidden_layers": 2})
 
 
 def test_attention_that_is_not_converted_is_refused(exported, monkeypatch):

@@ -44,7 +44,7 @@ def _export(name: str, checkpoint: Path, folder: Path) -> None:
         if family.MAX_TRANSFORMERS_VERSION == "5.0":
             family.MAX_TRANSFORMERS_VERSION = "5.15.99"
     try:
-        with _refusing_missing_tensors():
+        with _refusing_missing_tensors(), _copying_sliced_tensors():
             main_export(
                 str(checkpoint),
                 folder,
@@ -75,6 +75,18 @@ def _refusing_missing_tensors() -> AbstractContextManager[object]:
         return model
 
     return mock.patch.object(PreTrainedModel, "from_pretrained", classmethod(load_whole))
+
+
+def _copying_sliced_tensors() -> AbstractContextManager[object]:
+    """OpenVINO would point at a contiguous copy of a bfloat16 slice, and then free the copy."""
+    from openvino.frontend.pytorch import utils
+
+    to_constant = utils.torch_tensor_to_ov_const
+
+    def to_lasting_constant(tensor: Any, shared_memory: bool = True) -> Any:
+        return to_constant(tensor, shared_memory and tensor.is_contiguous())
+
+    return mock.patch.object(utils, "torch_tensor_to_ov_const", to_lasting_constant)
 
 
 def _compress(model: ov.Model, weights: str) -> ov.Model:

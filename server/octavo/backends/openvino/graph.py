@@ -40,6 +40,8 @@ def make_paged(model: ov.Model, config: dict[str, Any]) -> None:
             f"The openvino back end cannot serve this {architecture} model: {reason}."
         )
 
+    if architecture == "mpt" or config.get("alibi"):  # Falcon-RW. BLOOM's form is recognised.
+        raise refusal("OpenVINO's paged attention would drop its ALiBi biases. Use --backend vllm")
     if not model.get_variables():
         raise refusal("its IR keeps no state; export it with --task text-generation-with-past")
     try:
