@@ -8,14 +8,13 @@ import pytest
 
 from octavo.diagnostics.errors import OctavoError
 from octavo.models import store
+from octavo.models.source import locate
+from octavo.models.standard_folder import open_standard_folder
 from support import models
 from support.executors import logits_of
 from support.servers import flags_of, is_gone, wait_for
 
 ON_CPU = {"weights": "bf16", "kv_cache_dtype": "bf16"}
-each_backend = pytest.mark.parametrize(
-    "settings", [ON_CPU, models.FLOAT32_OPENVINO], ids=["cpu", "openvino"]
-)
 
 
 def flip_a_bit(path):
@@ -46,7 +45,7 @@ def folder(tiny, tmp_path):
     return shutil.copytree(tiny(), tmp_path / f"copy{os.urandom(4).hex()}")
 
 
-@each_backend
+@pytest.mark.parametrize("settings", [ON_CPU, models.FLOAT32_OPENVINO], ids=["cpu", "openvino"])
 def test_damage_is_mended_and_a_new_worker_ignores_edits(
     settings, folder, backend_for, cache_dir, serve, caplog, monkeypatch
 ):
@@ -86,6 +85,30 @@ def test_every_piece_of_every_file_is_checked(tmp_path, monkeypatch):
     for other in second + first + rest, content[:-1] + bytes([content[-1] ^ 1]), content + b"\0":
         path.write_bytes(other)
         assert store._find_damage(tmp_path) == path
+
+
+def test_other_weights_of_the_same_size_and_date_are_told_apart(folder):
+    def identity():
+        for path in folder.iterdir():
+            os.utime(path, (1, 1))
+        return locate(str(folder), None).identity()
+
+    first = identity()
+    assert identity() == first
+    (tuned := models.build("llama")).model.layers[0].mlp.up_proj.weight.neg_()
+    models.save(tuned, folder)
+    assert identity() != first
+
+
+def test_the_folder_for_vllm_ignores_edits_unless_they_are_to_the_weights(folder, backend_for):
+    backend = backend_for(folder, load=False, backend="vllm")
+    links = open_standard_folder(backend.settings, backend.model)
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    assert open_standard_folder(backend.settings, backend.model) == links
+    assert (links / "chat_template.jinja").read_text() == models.TEMPLATE
+    models.save(another_model(), folder)
+    with pytest.raises(OctavoError, match=r"model\.safetensors has changed"):
+        open_standard_folder(backend.settings, backend.model)
 
 
 def test_a_folder_that_changes_during_conversion_leaves_no_entry(folder, backend_for, monkeypatch):

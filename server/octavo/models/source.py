@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import xxhash
 from huggingface_hub import errors
 from safetensors import SafetensorError, safe_open
 
@@ -23,14 +24,17 @@ METADATA_FILES = [
     OPENVINO_IR,
 ]
 
+type Stamp = tuple[int, int, str]  # a file's size, its time of change, and a hash of samples
+
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
+
 
 @dataclass(frozen=True)
 class Source:
     name: str
     folder: Path
     on_hub: bool
-    # Of a local folder when it was located: each file's size and time of change.
-    stamps: dict[str, tuple[int, int]] | None = None
+    stamps: dict[str, Stamp] | None = None  # of a local folder's files, when it was located
 
     def identity(self) -> object:
         """Differs between any two versions of the model."""
@@ -40,11 +44,12 @@ class Source:
     def is_openvino_ir(self) -> bool:
         return OPENVINO_IR in self.stamps if self.stamps else (self.folder / OPENVINO_IR).exists()
 
-    def check_unchanged(self) -> None:
+    def check_unchanged(self, suffix: str = "") -> None:
         """Keeps a server from mixing two versions of a model."""
-        if self.stamps and (changes := self.stamps.items() ^ self._stamp().items()):
+        changes = self.stamps.items() ^ self._stamp().items() if self.stamps else set()
+        if names := [name for name, _ in changes if name.endswith(suffix)]:
             raise OctavoError(
-                f"{self.folder / min(changes)[0]} has changed since Octavo started. "
+                f"{self.folder / min(names)} has changed since Octavo started. "
                 "Start Octavo again to use the model as it is now."
             )
 
@@ -64,7 +69,7 @@ class Source:
 
     def fetch_weights(self) -> list[Path]:
         """Only safetensors: the other formats are pickles, which can run code."""
-        self.check_unchanged()
+        self.check_unchanged(".safetensors")
         if not self._has_listed_weights():
             self.fetch([WHOLE_WEIGHTS])  # it wins over an index, as in transformers
         if not self._has_listed_weights():
@@ -107,7 +112,7 @@ class Source:
         found = sorted(self.folder.glob("[!.]*.safetensors"))
         return [p for p in found if not p.name.startswith(("consolidated", "adapter_"))] or found
 
-    def _stamp(self) -> dict[str, tuple[int, int]]:
+    def _stamp(self) -> dict[str, Stamp]:
         patterns = *METADATA_FILES, "*.safetensors", OPENVINO_WEIGHTS  # not logs or notes
         names = {str(f.relative_to(self.folder)) for p in patterns for f in self.folder.glob(p)}
         with contextlib.suppress(OctavoError):  # whoever needs the file reports it
@@ -115,9 +120,17 @@ class Source:
         stamps = {}
         for name in sorted(names):
             with contextlib.suppress(OSError):
-                status = (self.folder / name).stat()
-                stamps[name] = status.st_size, status.st_mtime_ns
+                stamps[name] = _stamp_of(self.folder / name)
         return stamps
+
+
+def _stamp_of(path: Path) -> Stamp:
+    """Reproducible images give every file one date, and a fine-tune has its base's size."""
+    status, samples = path.stat(), xxhash.xxh3_64()
+    with path.open("rb") as file:
+        for start in range(0, status.st_size, max(_SAMPLE_BYTES, status.st_size // _SAMPLES)):
+            samples.update(os.pread(file.fileno(), _SAMPLE_BYTES, start))
+    return status.st_size, status.st_mtime_ns, samples.hexdigest()
 
 
 @contextlib.contextmanager
