@@ -56,6 +56,10 @@ def saved_on_windows(folder):
         path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
 
 
+def loosely_typed(folder):
+    edit(folder / "config.json", hidden_size=128.0, initializer_range=1, mlp_bias=None)
+
+
 def spare_dangling_link(folder):
     (folder / "consolidated.safetensors").symlink_to("../blobs/gone")
 
@@ -66,8 +70,12 @@ def spare_dangling_link(folder):
         ([stale_index, spare_dangling_link], EXACT_CPU),
         ([stale_shards, saved_on_windows], EXACT_CPU),
         ([shards_without_an_index], EXACT_CPU),
-        ([named_in_the_config], EXACT_CPU),
-        pytest.param([shards_without_an_index, saved_on_windows], FLOAT32_OPENVINO, id="openvino"),
+        ([named_in_the_config, loosely_typed], EXACT_CPU),
+        pytest.param(
+            [shards_without_an_index, loosely_typed, saved_on_windows],
+            FLOAT32_OPENVINO,
+            id="openvino",
+        ),
     ],
 )
 def test_each_layout_gives_the_same_model(changes, settings, folder, tiny, backend_for, open_model):

@@ -1,5 +1,6 @@
 """Builds a model's description. transformers fills in its config, since it knows each family."""
 
+import contextlib
 import json
 import os
 import sys
@@ -70,13 +71,33 @@ def _read_config(source: Source, folder: Path) -> tuple[Any, bool]:
     """And whether transformers knows the family. vLLM and OpenVINO IR can do without that."""
     import transformers
 
-    given = source.read_json("config.json")
+    given = _with_declared_types(source.read_json("config.json"))
     (folder / "config.json").write_text(json.dumps(given))  # transformers refuses a BOM
     if given.get("model_type") in transformers.CONFIG_MAPPING:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False), True
     if isinstance(given.get("text_config"), dict):
         given["text_config"] = transformers.PreTrainedConfig(**given["text_config"])
     return transformers.PreTrainedConfig(**given), False
+
+
+def _with_declared_types(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5.0 took 8 for 8.0, 8.0 for 8 and null for false. Later ones refuse them."""
+    import transformers
+
+    classes, family = transformers.CONFIG_MAPPING, config.get("model_type")
+    fields = getattr(classes[family], "__dataclass_fields__", {}) if family in classes else {}
+
+    def retyped(name: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return _with_declared_types(value)
+        if name in fields and fields[name].type is bool and value is None:
+            return False
+        if name in fields and isinstance(value, int | float):
+            with contextlib.suppress(TypeError, msgspec.ValidationError):  # transformers judges
+                return msgspec.convert(value, fields[name].type, strict=False)
+        return value
+
+    return {name: retyped(name, value) for name, value in config.items()}
 
 
 def _read_templates(source: Source) -> dict[str, str]:

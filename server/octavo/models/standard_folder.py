@@ -15,7 +15,7 @@ from octavo.models.store import code_digest, ensure_entry
 
 
 def open_standard_folder(settings: Settings, model: Model) -> Path:
-    """Downloads the weights, and fails if they are no longer those that `model` was opened with."""
+    """Downloads the weights. Having no copy, it fails if they changed since Octavo started."""
     files = model.source.fetch_weights()
     key = code_digest([Path(__file__)]), model.description_dir.name, files
     return ensure_entry(settings, model.source, "links", key, f"{__name__}:lay_out", model)
@@ -34,7 +34,7 @@ def lay_out(folder: Path, model: Model) -> None:
                 shutil.copyfile(path, folder / path.name)
     shutil.copyfile(model.tokenizer_file, folder / TOKENIZER_FILE)
 
-    config = source.read_json("config.json")
+    config = json.loads((model.description_dir / "config.json").read_bytes())
     config.pop("transformers_weights", None)
     tokenizer_config = source.read_json("tokenizer_config.json") | model.description.special_tokens
     tokenizer_config.pop("auto_map", None)
