@@ -64,11 +64,7 @@ def server(cache_dir, tmp_path_factory):
     flags = "--served-model-name=m", "--api-key=unused", "--max-model-len=4096"
     server = Server(model, cache_dir, folder / "log", *flags, faults={"step_s": 0.002})
     server.http.headers["x-api-key"] = "unused"
-    try:
-        yield server.wait_ready()
-    finally:
-        server.close()
-    assert "Traceback" not in server.log
+    yield from server.as_fixture()
 
 
 @pytest.fixture(scope="module")

@@ -37,11 +37,7 @@ def server(tiny, cache_dir, tmp_path_factory):
     log, faults = tmp_path_factory.mktemp("http") / "log", {"limits": {"REQUEST_SILENCE_S": 2}}
     server = Server(tiny(), cache_dir, log, "--api-key=sesame", faults=faults)
     server.http.headers["authorization"] = "Bearer sesame"
-    try:
-        yield server.wait_ready()
-    finally:
-        server.close()
-    assert "Traceback" not in server.log
+    yield from server.as_fixture()
 
 
 @pytest.fixture

@@ -20,11 +20,7 @@ both_ways = pytest.mark.parametrize("stream", [False, True], ids=["plain", "stre
 @pytest.fixture(scope="module")
 def server(cache_dir, tmp_path_factory):
     server = Server(GRANITE, cache_dir, tmp_path_factory.mktemp("granite") / "log")
-    try:
-        yield server.wait_ready()
-    finally:
-        server.close()
-    assert "Traceback" not in server.log
+    yield from server.as_fixture()
 
 
 def check_answer(text):

@@ -37,11 +37,7 @@ def server(cache_dir, tmp_path_factory):
     folder = tmp_path_factory.mktemp("clients")
     model = agents.save_reciter(folder / "model", REPLIES)
     server = Server(model, cache_dir, folder / "log", "--served-model-name=local", port=8000)
-    try:
-        yield server.wait_ready()
-    finally:
-        server.close()
-    assert "Traceback" not in server.log
+    yield from server.as_fixture()
 
 
 @pytest.fixture

@@ -86,6 +86,14 @@ class Server:
         wait_for(lambda: self.status() == 200, 600)
         return self
 
+    def as_fixture(self):
+        """For a fixture to `yield from`. Afterwards, fails if the server has logged a bug."""
+        try:
+            yield self.wait_ready()
+        finally:
+            self.close()
+        assert "Traceback" not in self.log
+
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = [sample for family in families for sample in family.samples]
