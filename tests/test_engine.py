@@ -5,13 +5,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from octavo.backends.cpu.cache_layout import CacheLayout
 from octavo.engine.cache.manager import BlockTable
 from octavo.engine.clock import StepClock, WeightReads
 from octavo.engine.interfaces import Chunk
 from octavo.engine.sequence import Sequence
 from octavo.protocol.messages import Constraint, Request, Sampling
 from support import models
-from support.executors import joined, run_engine
+from support.executors import joined, logits_of, run_engine
 from support.models import TOKENS
 
 samplings = st.builds(
@@ -253,3 +254,15 @@ def test_a_fault_in_sampling_fails_only_its_request(make_engine, caplog):
     deltas, _ = run_engine(make_engine(), [(0, bad), (0, Request(1, [1], Sampling(5)))])
     assert [deltas[n][-1].finish_reason for n in range(2)] == ["error", "length"]
     assert "IndexError" in caplog.text
+
+
+def test_a_block_that_a_group_of_another_format_left_is_harmless(tiny, backend_for, monkeypatch):
+    """In mixed formats, an int8 page's bytes may be NaN to the bf16 layer that gets its block."""
+    backend = backend_for(tiny("gemma2"), load=False)
+    layout = CacheLayout(backend._spec.layers, ["int8", "bf16"])
+    monkeypatch.setattr(backend, "_cache_layout", lambda _: layout)
+    backend_for(tiny("gemma2"))
+    executor = backend.load().executor
+    clean = logits_of(executor, TOKENS)
+    executor._blocks[:] = 0xFF
+    assert np.array_equal(logits_of(executor, TOKENS), clean)

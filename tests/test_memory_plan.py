@@ -11,7 +11,7 @@ from support import models
 
 GIB = 1 << 30
 # A 4B model with a context of 262,144 tokens. Its matrices are 3.75 GiB in int8, its embedding
-# table 0.72 GiB, and a token 39,168 bytes in each of the keys and values.
+# table 0.72 GiB, and a token 36 * 8 * 2 * (128 + 4) bytes in the cache.
 LARGE = {
     "hidden_size": 2560,
     "intermediate_size": 9728,
@@ -45,7 +45,7 @@ def test_a_long_context_is_shortened_before_the_weights_starve(plan, memory_gib)
     assert footprint.weight_bytes == WEIGHT_BYTES
     assert memory_gib * GIB - WEIGHT_BYTES - cache_bytes > GIB + cache_bytes
     assert 1000 < resources.max_model_len < 262_144
-    assert "would need --kv-cache-size 19584MiB" in resources.reasons["Context"]
+    assert "would need --kv-cache-size 19008MiB" in resources.reasons["Context"]
 
 
 def test_a_context_that_was_asked_for_may_take_what_is_left(plan):
