@@ -51,7 +51,7 @@ def results(tiny, backend_for, cache_dir, tmp_path_factory):
     return folders, [models.expected_logits(*case) for case in cases]
 
 
-@pytest.mark.timeout(900)
+@pytest.mark.slow
 @each_set
 def test_logits_match_transformers_in_every_format(results, target):
     folders, (tiny_logits, real_logits) = results
@@ -64,6 +64,7 @@ def test_logits_match_transformers_in_every_format(results, target):
         assert models.kl(real, real_logits) < WEIGHT_KL[weights] + CACHE_KL[cache], (weights, cache)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", ["fp8_e4m3", "int8"])
 def test_integer_formats_give_the_same_bits_on_every_x86_set(results, cache):
     folders = [folder for target, folder in results[0].items() if target.x86]

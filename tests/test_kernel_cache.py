@@ -40,6 +40,7 @@ def miscompile_attention(monkeypatch, cache, fault):
     monkeypatch.setenv("FAULTS", json.dumps({"miscompile": fault}))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(len(SUPPORTED) == 1, reason="this CPU has no set to fall back from")
 def test_a_miscompiled_kernel_gives_way_to_a_simpler_instruction_set(
     own_cache, tiny, backend_for, monkeypatch, caplog

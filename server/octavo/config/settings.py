@@ -92,9 +92,9 @@ class Settings(BaseModel):
     max_num_batched_tokens: PositiveInt | None = None
     """Most tokens in one step. Default: the back end's choice."""
     speculation: Annotated[Literal["lookup", "none"], _any_case] = "lookup"
-    """Whether to guess repeated text ahead, which is faster and gives the same output."""
+    """Speculative decoding by prompt lookup, which is faster and gives the same output."""
     draft_model: Annotated[str, Field(min_length=1)] | None = None
-    """A smaller model with the same tokenizer, whose guesses speed up a few users."""
+    """A smaller model with the same tokenizer, whose draft tokens speed up a few users."""
     cache_dir: _UserPath = Field(default_factory=_default_cache_dir)
     """Where converted models and compiled kernels are kept. Default: ~/.cache/octavo."""
 

@@ -42,10 +42,10 @@ class Metrics:
         self.prefix_hits = make(Counter, "vllm:prefix_cache_hits", "Tokens found in the cache.")
         self._counts = {
             "preemptions": make(Counter, "vllm:num_preemptions", "Sequences set back to waiting."),
-            "drafts": make(Counter, "vllm:spec_decode_num_drafts", "Guesses of some tokens."),
-            "draft_tokens": make(Counter, "vllm:spec_decode_num_draft_tokens", "Tokens guessed."),
+            "drafts": make(Counter, "vllm:spec_decode_num_drafts", "Drafts of some tokens."),
+            "draft_tokens": make(Counter, "vllm:spec_decode_num_draft_tokens", "Draft tokens."),
             "accepted_tokens": make(
-                Counter, "vllm:spec_decode_num_accepted_tokens", "Right guesses."
+                Counter, "vllm:spec_decode_num_accepted_tokens", "Accepted draft tokens."
             ),
         }
         self.outcomes = by("finished_reason", OUTCOMES, "vllm:request_success", "Ended sequences.")

@@ -180,8 +180,8 @@ class VllmEngine:
         if scheduler:
             stats.running, stats.cache_usage = scheduler.num_running_reqs, scheduler.kv_cache_usage
             stats.waiting = scheduler.num_waiting_reqs + scheduler.num_skipped_waiting_reqs
-            if guesses := scheduler.spec_decoding_stats:
-                stats.drafts += guesses.num_drafts
-                stats.draft_tokens += guesses.num_draft_tokens
-                stats.accepted_tokens += guesses.num_accepted_tokens
+            if drafted := scheduler.spec_decoding_stats:
+                stats.drafts += drafted.num_drafts
+                stats.draft_tokens += drafted.num_draft_tokens
+                stats.accepted_tokens += drafted.num_accepted_tokens
         self._news.set()
