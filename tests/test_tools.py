@@ -320,6 +320,14 @@ def test_a_template_without_tools_still_sees_them_and_their_results(served):
     assert f"assistant: {tagged(call(OSLO))}\nuser: <tool_response>\nRain\n" in prompt
 
 
+def test_a_template_may_insist_on_a_thought_in_every_turn(tmp_path):
+    insists = """{% for m in messages if m.role == 'assistant' %}
+    {{ raise_exception('No thought') if m.reasoning_content is undefined }}{% endfor %}"""
+    model = with_markers_as_tokens(tmp_path, insists + models.TEMPLATE)
+    messages = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user")]
+    assert prompt_of(model, messages=messages).count("Hi") == 3
+
+
 def test_a_thought_sent_back_in_the_content_is_a_thought(served):
     messages = [
         {"role": role, "content": "<think>Hm</think>Yes"} for role in ("user", "assistant", "user")

@@ -87,6 +87,7 @@ class Fitter:
     abilities: Abilities
     thought: ThoughtFormat | None
     calls: CallFormat
+    blank_thought: Message
 
     def fit(
         self, turns: list[Turn], tools: list[ToolDefinition]
@@ -199,6 +200,8 @@ class Fitter:
             return given if fits else hashlib.sha256(given.encode()).hexdigest()[:9]
 
         message: Message = {"role": turn.role, "content": turn.content}
+        if turn.role == "assistant":
+            message |= self.blank_thought
         if turn.name:
             message["name"] = turn.name
         if turn.reasoning:

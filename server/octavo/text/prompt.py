@@ -44,7 +44,7 @@ class Prompter:
             calls = calls if all(marker in vocabulary.added_ids for marker in markers) else None
         self.format = ReplyFormat(found.thought, calls or HERMES)
         abilities = Abilities.of(sampler, bool(calls), bool(calls and found.written_calls))
-        self._fitter = Fitter(abilities, found.thought, calls or HERMES)
+        self._fitter = Fitter(abilities, found.thought, calls or HERMES, sampler.blank_thought)
         self.controls = ControlTokens(vocabulary, {*template.literals, *self.format.texts})
         self._no_tools: list[ToolDefinition] | None = (
             None if sampler.render([USER], tools=None) else []

@@ -54,6 +54,9 @@ class CallStyle:
 class Sampler:
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
+        self.blank_thought: Message = {}  # for a template that wants one in every assistant's turn
+        if not self.render([USER, self.answer()], tools=[]):
+            self.blank_thought = {"reasoning_content": ""}
         self._tools = TOOLS if self.render([USER], tools=TOOLS) else None
         self.lists_tools = PURPOSE in self.render([USER], is_open=True)
         both = [call(n, {"city": "Bergen"}) for n in range(2)]
@@ -75,6 +78,7 @@ class Sampler:
         usual = {"add_generation_prompt": is_open, "documents": None}
         if "tools" not in variables:
             variables["tools"] = self._tools
+        messages = [self.blank_thought | m if m["role"] == "assistant" else m for m in messages]
         try:
             return self.template.render(messages, usual | variables)
         except BadRequest:
