@@ -7,6 +7,8 @@ end from outside, but it hands its manager of grammars to the scheduler, which c
 import contextlib
 import functools
 import itertools
+import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -52,14 +54,26 @@ class _Backend:
     """As vLLM's `StructuredOutputBackend`."""
 
     def __init__(self, compiler: GrammarCompiler) -> None:
-        self._compiler = compiler
+        self._compiler, self.eos_token_ids = compiler, compiler.eos_token_ids
+        self._grammars, self._lock = weakref.WeakSet[Grammar](), threading.Lock()
         compiler.start()  # or the first grammar would wait for the worker's index and then for ours
 
     def compile_grammar(self, _kind: object, envelope: str, **_: object) -> "_Grammar":
         constraint = msgspec.json.decode(envelope.removeprefix(_ENVELOPE), type=Constraint)
         compiled = self._compiler.compile(constraint)
-        grammar = None if compiled.exception() else compiled.result()
-        return _Grammar(grammar, self._compiler.eos_token_ids)
+        if compiled.exception():
+            return _Grammar(None, self)
+        with self._lock:
+            self._grammars.add(compiled.result())
+        return _Grammar(compiled.result(), self)
+
+    def mask(self, grammar: Grammar) -> Mask | None:
+        """vLLM asks for one at a time, so the first of a step sets all of them going."""
+        with self._lock, contextlib.suppress(GrammarError):
+            if not grammar.is_ready:
+                Grammar.prepare(self._grammars)
+            return grammar.allowed_tokens()
+        return None
 
     def allocate_token_bitmask(self, rows: int) -> torch.Tensor:
         return torch.full((rows, self._compiler.mask_words), -1, dtype=torch.int32)
@@ -71,8 +85,8 @@ class _Backend:
 class _Grammar(StructuredOutputGrammar):  # type: ignore[misc]
     """An exception here would end the engine core. Refusing a token ends only its request."""
 
-    def __init__(self, grammar: Grammar | None, eos_token_ids: list[int]) -> None:
-        self._grammar, self._eos_token_ids = grammar, eos_token_ids
+    def __init__(self, grammar: Grammar | None, backend: _Backend) -> None:
+        self._grammar, self._backend = grammar, backend
         self._accepted, self._has_ended = 0, False
 
     def fill_bitmask(self, bitmask: torch.Tensor, row: int) -> None:
@@ -99,16 +113,14 @@ class _Grammar(StructuredOutputGrammar):  # type: ignore[misc]
         self.rollback(self._accepted)
 
     def _mask(self) -> Mask | None:
-        with contextlib.suppress(GrammarError):
-            return self._grammar.allowed_tokens() if self._grammar else None
-        return None
+        return self._backend.mask(self._grammar) if self._grammar else None
 
     def _accept(self, token: int) -> bool:
         if not self._grammar or self._has_ended or token < 0:  # vLLM pads drafts with -1
             return False
         if (mask := self._mask()) is None or not mask[token // 32] >> token % 32 & 1:
             return False
-        self._accepted, self._has_ended = self._accepted + 1, token in self._eos_token_ids
+        self._accepted, self._has_ended = self._accepted + 1, token in self._backend.eos_token_ids
         if not self._has_ended:
             self._grammar.accept(token)
         return True
