@@ -97,7 +97,7 @@ def test_max_tokens_beyond_the_context_is_a_ceiling(server):
         ({"suffix": "b" * CONTEXT}, "prompt"),
         ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
         ({"prompt_logprobs": 1, "stream": True}, "prompt_logprobs"),
-        ({"prompt_logprobs": 20, "prompt": ["a" * 500] * 3, "n": 100}, "prompt_logprobs"),
+        ({"prompt_logprobs": 20, "prompt": "a" * 500, "n": 100}, "prompt_logprobs"),
         ({"guided_regex": "("}, "guided_regex"),
         ({"guided_json": "{"}, "guided_json"),
         ({"guided_choice": ["a"], "guided_regex": "a"}, "guided_regex"),

@@ -12,6 +12,8 @@ from octavo.gateway.served_model import ServedModel
 from octavo.protocol.messages import Logprobs
 from octavo.text.vocabulary import Vocabulary
 
+_ENTRY_WEIGHT = 4  # an entry of `prompt_logprobs` is an object, where one of `echo` is a number
+
 
 class PromptFields(SamplingFields):
     prompt_logprobs: TopLogprobs | None = None
@@ -51,9 +53,10 @@ class PromptFields(SamplingFields):
         return self.prompt_logprobs is not None and not self.stream
 
     def check_scored(self, prompt_tokens: int, alternatives: int | None) -> None:
-        if prompt_tokens * self.n * ((alternatives or 0) + 1) > limits.PROMPT_LOGPROBS:
+        most = limits.PROMPT_LOGPROBS // (_ENTRY_WEIGHT if self.scores_prompt else 1)
+        if prompt_tokens * self.n * ((alternatives or 0) + 1) > most:
             raise BadRequest(
-                f"Over {limits.PROMPT_LOGPROBS} prompt logprobs. Ask for fewer at once.",
+                f"Over {most} prompt logprobs. Ask for fewer at once.",
                 param="prompt_logprobs" if self.scores_prompt else "logprobs",
             )
 
