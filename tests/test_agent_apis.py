@@ -343,7 +343,8 @@ def test_responses_offer_the_model_only_what_it_may_call(server):
         ({"type": "custom", "name": "apply_patch"}, "custom_tool_call"),
         ({"type": "function", "name": "route"}, "function_call"),
     ]:
-        response, _ = respond(server, False, "a", tool_choice=choice, max_output_tokens=100)
+        fields = {"tool_choice": choice, "max_output_tokens": 100, "reasoning": {"effort": "none"}}
+        response, _ = respond(server, False, "a", **fields)
         assert [(item["type"], item["name"]) for item in response["output"]] == [
             (kind, choice["name"])
         ]
