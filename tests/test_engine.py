@@ -1,12 +1,15 @@
 """The engine on the `cpu` back end: nothing that it does for speed changes a single bit."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from octavo.backends.cpu.cache_layout import CacheLayout
-from octavo.engine.cache.manager import BlockTable
+from octavo.engine.cache.groups import Window
+from octavo.engine.cache.manager import BlockTable, CacheManager
 from octavo.engine.clock import StepClock, WeightReads
 from octavo.engine.interfaces import Chunk
 from octavo.engine.sequence import Sequence
@@ -224,10 +227,24 @@ def test_every_running_sequence_advances_in_every_step(tiny, backend_for):
             assert len(report.deltas) == report.stats.running == running
 
 
-def test_a_window_frees_its_old_blocks_and_its_prefixes_are_still_reused(make_engine):
-    model, prompt = ("mistral", "int8", "fp8_e4m3"), (TOKENS * 10)[:1400]
+@pytest.mark.parametrize("window", [1, 16, 17, 40])
+def test_a_window_holds_the_blocks_that_its_next_token_sees_and_no_earlier_one(window):
+    executor = SimpleNamespace(block_tokens=16, block_count=9, cache_groups=(Window(window),))
+    cache, table = CacheManager(executor, step_tokens=1), BlockTable(1, lambda block: block)
+    for position in range(200):
+        assert cache.reserve(table, position + 1)
+        seen = range(max(0, position - window + 1), position + 1)
+        assert list(table.held[0]) == sorted({token // 16 for token in seen})
+        cache.commit(table, position + 1)
+
+
+@pytest.mark.parametrize(("family", "full_blocks"), [("mistral", 0), ("gemma2", 90)])
+def test_a_window_frees_its_old_blocks_and_its_prefixes_are_still_reused(
+    make_engine, family, full_blocks
+):
+    model, prompt = (family, "int8", "fp8_e4m3"), (TOKENS * 10)[:1400]
     sampling = Sampling(20, seed=1, logprobs=1)
-    engine = make_engine(model, blocks=12, budget=64)  # room for 192 tokens
+    engine = make_engine(model, blocks=full_blocks + 12, budget=64)  # 192 tokens for the window
     first, _ = run_engine(engine, [(0, Request(0, prompt, sampling))])
     turn = Request(1, [*prompt, *joined(first[0]), 5, 6], sampling)
     second, _ = run_engine(engine, [(0, turn)])

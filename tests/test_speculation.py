@@ -65,6 +65,7 @@ def test_a_close_draft_model_is_nearly_always_right(make_engine, monkeypatch, ex
 @pytest.mark.parametrize("settings", [{}, models.FLOAT32_OPENVINO], ids=["cpu", "openvino"])
 def test_each_back_end_takes_a_draft_model(backend_for, tiny, monkeypatch, settings):
     monkeypatch.setattr("octavo.backends.paged.Speculator", EagerSpeculator)
+    monkeypatch.setattr("octavo.engine.speculation._SURE_LOOKUP", 99)
     backend_for(tiny(), **settings)
     request = Request(0, TOKENS, Sampling(40, seed=1))
     (plain, _), (drafted, stats) = (
@@ -72,7 +73,8 @@ def test_each_back_end_takes_a_draft_model(backend_for, tiny, monkeypatch, setti
         for more in ({"speculation": "none"}, {"draft_model": str(tiny())})
     )
     assert joined(drafted[0]) == joined(plain[0])
-    assert counts(stats)[0] > 20
+    accepted, proposed = counts(stats)
+    assert accepted == proposed > 25  # it is the served model itself
 
 
 def test_replies_that_should_repeat_get_no_drafts_in_openvinos_narrow_formats(
