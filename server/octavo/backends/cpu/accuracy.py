@@ -15,8 +15,6 @@ from octavo.models.formats.tensors import Array
 from octavo.models.spec import ModelSpec
 from octavo.quality.fidelity import Reference
 
-KL_LIMIT = 0.005  # for the weights, and again for the cache
-
 Load = Callable[[int], tuple[Matrices, Matrices]]  # a stage's, exact and quantized
 
 
@@ -55,40 +53,42 @@ class AccuracyCheck:
             costs[variant] = 0.0 if variant == _EXACT else self._reference.divergence(logits)
         return costs
 
-    def stages_to_spare(self, variants: list[Variant], load: Load) -> list[list[int]]:
-        """For each variant, enough of its most harmful stages to bring it within the limit."""
-        choices = [
-            [suspects[:count] for count in _growing_counts(len(suspects))]
-            for suspects in self._rank_suspects(variants, load)
-        ]
-        pairs = list(zip(variants, choices, strict=True))
-        costs = self.measure((v.sparing(spared) for v, own in pairs for spared in own[:-1]), load)
-        return [
-            sorted(next((x for x in own[:-1] if costs[variant.sparing(x)] <= KL_LIMIT), own[-1]))
-            for variant, own in pairs
-        ]
+    def stages_to_spare(self, limits: dict[Variant, float], load: Load) -> dict[Variant, list[int]]:
+        """For each variant, enough of its most harmful stages to bring it within its KL limit."""
+        choices = {
+            variant: [suspects[:count] for count in _growing_counts(len(suspects))]
+            for variant, suspects in self._rank_suspects(limits, load).items()
+        }
+        trials = [variant.sparing(x) for variant, own in choices.items() for x in own[:-1]]
+        costs, spared = self.measure(trials, load), {}
+        for variant, (*some, every) in choices.items():
+            enough = (
+                stages for stages in some if costs[variant.sparing(stages)] <= limits[variant]
+            )
+            spared[variant] = sorted(next(enough, every))
+        return spared
 
-    def _rank_suspects(self, variants: list[Variant], load: Load) -> list[list[int]]:
+    def _rank_suspects(self, limits: dict[Variant, float], load: Load) -> dict[Variant, list[int]]:
         """By how much a layer disturbs its own output, given the exact input."""
-        harms: list[dict[int, float]] = [{} for _ in variants]
+        harms: dict[Variant, dict[int, float]] = {variant: {} for variant in limits}
         exact = self._embedded
         for stage in range(self._head):
-            streams = dict.fromkeys([_EXACT, *variants], exact)
+            streams = dict.fromkeys([_EXACT, *limits], exact)
             self._advance(streams, stage, load(stage))
             exact = streams[_EXACT]
-            for variant, harm in zip(variants, harms, strict=True):
+            for variant, harm in harms.items():
                 miss = np.square(streams[variant] - exact).sum(1) / (
                     np.square(exact).sum(1) + 1e-20
                 )
                 harm[stage] = np.nan_to_num(miss.mean(), nan=np.inf)
         assert self._reference
-        for variant, harm in zip(variants, harms, strict=True):
+        for variant, harm in harms.items():
             if self._head in variant.weights:  # first if it takes much of the limit, else last
                 logits = self._run(variant, self._head, load(self._head), exact)
                 harm[self._head] = (
-                    np.inf if self._reference.divergence(logits) > KL_LIMIT / 2 else 0
+                    np.inf if self._reference.divergence(logits) > limits[variant] / 2 else 0
                 )
-        return [sorted(harm, key=harm.__getitem__, reverse=True) for harm in harms]
+        return {v: sorted(harm, key=harm.__getitem__, reverse=True) for v, harm in harms.items()}
 
     def _advance(
         self, streams: dict[Variant, Array], stage: int, loaded: tuple[Matrices, Matrices]

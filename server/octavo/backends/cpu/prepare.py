@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from octavo.backends.cpu.accuracy import KL_LIMIT, AccuracyCheck, Variant
+from octavo.backends.cpu.accuracy import AccuracyCheck, Variant
 from octavo.backends.cpu.convert import convert, embedding_rows, recipes
 from octavo.backends.cpu.entry import AUTO_CACHES, MEASUREMENTS_FILE, Measurements
 from octavo.backends.cpu.kernel_checks import checks_for
@@ -27,6 +27,9 @@ from octavo.models.formats.safetensors import Safetensors
 from octavo.quality.texts import passages
 from octavo.simd.kernel_cache import load_kernels
 from octavo.simd.vector import LANES
+
+# Of KL divergence. The weights may take what the cache leaves of the total.
+_CACHE_LIMIT, _TOTAL_LIMIT = 0.005, 0.01
 
 
 def build(folder: Path, model: Model, weights: str, threads: int, cache_dir: Path) -> None:
@@ -72,12 +75,14 @@ class _Preparation:
 
             costs = self._check.measure([narrow_weights, *caches], write)
         self._checkpoint.check_all_read()
-        narrow_cache = next((cache for cache in caches if costs[cache] <= KL_LIMIT), caches[-1])
+        narrow_cache = next((cache for cache in caches if costs[cache] <= _CACHE_LIMIT), caches[-1])
         if np.isnan(costs[narrow_cache]):
             raise OctavoError(f"{self._name} computes NaN on plain text: its weights are damaged.")
 
-        checked = [narrow_cache, narrow_weights] if weights == "auto" else [narrow_cache]
-        spared = self._spare([variant for variant in checked if not costs[variant] <= KL_LIMIT])
+        limits = {narrow_cache: _CACHE_LIMIT}
+        if weights == "auto":
+            limits[narrow_weights] = _TOTAL_LIMIT - min(costs[narrow_cache], _CACHE_LIMIT)
+        spared = self._spare({v: limit for v, limit in limits.items() if not costs[v] <= limit})
         bf16_weights, bf16_cache = spared.get(narrow_weights, []), spared.get(narrow_cache, [])
         for stage in bf16_weights:
             self._writer.write(stage, self._convert(stage))
@@ -115,8 +120,8 @@ class _Preparation:
             quantized[role] = quantize(exact[role], energy, self._pool)
         return quantized
 
-    def _spare(self, harmful: list[Variant]) -> dict[Variant, list[int]]:
-        if not harmful:
+    def _spare(self, limits: dict[Variant, float]) -> dict[Variant, list[int]]:
+        if not limits:
             return {}
         stored = self._writer.open().stages
         with progress("Finding the layers to keep in bf16", 2 * len(stored)) as advance:
@@ -125,4 +130,4 @@ class _Preparation:
                 advance()
                 return self._convert(stage), stored[stage]
 
-            return dict(zip(harmful, self._check.stages_to_spare(harmful, load), strict=True))
+            return self._check.stages_to_spare(limits, load)
