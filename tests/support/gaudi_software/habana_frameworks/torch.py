@@ -64,7 +64,6 @@ def _nothing(*_, **__):
 
 def _prepare_inc():
     """The plugin calls this before it uses INC, which looks for its modules only on a card."""
-    sys.path.append(os.environ["INC_FOLDER"])
     from neural_compressor.torch.algorithms.fp8_quant._core import patching_common
     from neural_compressor.torch.algorithms.fp8_quant._quant_common.quant_config import Fp8cfg
 
@@ -74,6 +73,7 @@ def _prepare_inc():
     Fp8cfg.parse = lambda keys: parse(keys | {"use_qdq": True})  # the one key that a CPU needs
 
 
+sys.path.append(os.environ["INC_FOLDER"])  # the plugin imports INC along with its model runner
 _module("core", mark_step=_nothing, hpu_inference_set_env=_prepare_inc, hpu_initialize=_nothing)
 _module("utils")
 _module("utils.internal", is_lazy=lambda: False)
