@@ -133,7 +133,12 @@ def serve(cache_dir, tiny, tmp_path):
 
 
 @pytest.fixture(
-    scope="session", params=["cpu", "openvino", pytest.param("vllm", marks=pytest.mark.vllm)]
+    scope="session",
+    params=[
+        "cpu",
+        pytest.param("openvino", marks=pytest.mark.slow),
+        pytest.param("vllm", marks=pytest.mark.vllm),
+    ],
 )
 def live(request, cache_dir, backend_for, tmp_path_factory):
     """SmolLM2 on each back end. `cpu` has its defaults, and `openvino` computes in float32."""

@@ -174,6 +174,7 @@ def test_the_usual_limit_is_cut_to_the_context(server):
     assert (reply["usage"]["total_tokens"], reply["choices"][0]["finish_reason"]) == (512, "length")
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(server, tmp_path):
     options = ["--checks=not_a_server_error", "--max-examples=25", "--seed=1", "--phases=fuzzing"]
     command = [

@@ -45,7 +45,11 @@ def folder(tiny, tmp_path):
     return shutil.copytree(tiny(), tmp_path / f"copy{os.urandom(4).hex()}")
 
 
-@pytest.mark.parametrize("settings", [ON_CPU, models.FLOAT32_OPENVINO], ids=["cpu", "openvino"])
+@pytest.mark.parametrize(
+    "settings",
+    [ON_CPU, pytest.param(models.FLOAT32_OPENVINO, marks=pytest.mark.slow)],
+    ids=["cpu", "openvino"],
+)
 def test_damage_is_mended_and_a_new_worker_ignores_edits(
     settings, folder, backend_for, cache_dir, serve, caplog, monkeypatch
 ):

@@ -19,8 +19,8 @@ from support.executors import joined, logits_of, run_engine
 from support.models import FLOAT32_OPENVINO, TOKENS
 from support.servers import flags_of
 
-QUICK = "llama", "gemma", "glm", "gpt_neo", models.SMOL
-SLOW = "opt", "gptj", "mistral", "qwen2", "qwen3", "phi3", models.GPT2
+SLOW = "gemma", "glm", "gpt_neo", "opt", "gptj", "mistral", "qwen2", "qwen3", "phi3"
+SLOW += models.SMOL, models.GPT2
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def exported(tiny, backend_for):
 
 
 @pytest.mark.parametrize(
-    "name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
+    "name", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
 )
 def test_logits_and_greedy_text_match_transformers(name, tiny, backend_for):
     is_tiny = name in models.TINY
