@@ -127,11 +127,9 @@ class VllmBackend(Backend):
             )
         folder = open_standard_folder(self.settings, self.model)
         os.environ.update(self.environment)
-        from vllm.platforms import current_platform
+        from octavo.backends.vllm.engine import VllmEngine, runs_on_cpu
 
-        from octavo.backends.vllm.engine import VllmEngine
-
-        defaults = self.defaults_on_a_cpu() if current_platform.is_cpu() else {}
+        defaults = self.defaults_on_a_cpu() if runs_on_cpu() else {}
         arguments = defaults | self.arguments | {"model": str(folder)}
         description = self.model.description
         make_compiler = functools.partial(

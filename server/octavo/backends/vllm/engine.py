@@ -13,6 +13,7 @@ from vllm.config import StructuredOutputsConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.exceptions import VLLMValidationError
 from vllm.inputs import tokens_input
+from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import AsyncMPClient
@@ -30,6 +31,10 @@ log = logging.getLogger(__name__)
 _LISTEN_S = 0.005  # the longest that a new request or an abort waits to be passed on
 _WAKE_S = 1
 _OnStep = Callable[[SchedulerStats | None, IterationStats | None], None]
+
+
+def runs_on_cpu() -> bool:
+    return bool(current_platform.is_cpu())
 
 
 def engine_config(arguments: dict[str, Any], load_device: str | None) -> VllmConfig:
