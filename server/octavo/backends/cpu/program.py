@@ -1,5 +1,6 @@
 """A table of ops, and the threads and buffers that run it."""
 
+import math
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
@@ -21,6 +22,7 @@ from octavo.simd.structs import Struct
 
 Call = tuple[Entry[..., Any], Struct]  # a kernel and its arguments
 
+_ARENA_BYTES = 32 << 20  # small buffers lie together, so that they too get huge pages
 _NO_MATRIX = Matrix(0, 0, 0, None, None, None)
 
 
@@ -36,12 +38,17 @@ class Workspace:
     def __init__(self, kernels: Kernels, threads: int, max_rows: int) -> None:
         self.kernels, self.threads, self.max_rows = kernels, threads, max_rows
         self._buffers: dict[Hashable, Array] = {}
+        self._unused: Array = np.empty(0, np.uint8)
         self._run_step = kernels.bind(run_step)
         self._helpers = ThreadPoolExecutor(max(1, threads - 1), "kernels")
 
     def buffer(self, name: Hashable, *shape: int, dtype: npt.DTypeLike = np.float32) -> Array:
         if (key := (name, shape, np.dtype(dtype))) not in self._buffers:
-            self._buffers[key] = allocate(shape, dtype)
+            size = math.prod(shape) * np.dtype(dtype).itemsize
+            if size > len(self._unused):
+                self._unused = allocate((max(size, _ARENA_BYTES),), np.uint8)
+            self._buffers[key] = self._unused[:size].view(dtype).reshape(shape)
+            self._unused = self._unused[size + -size % LINE_BYTES :]
         return self._buffers[key]
 
     def operands(self, role: str, matrix: Matrix, copies: int = 1) -> Array:
