@@ -49,7 +49,7 @@ def vllm(model: str, cache: str = "auto") -> str:
     command = [f"{name}={value}" for name, value in environment.items()]
     # The CPU build's `vllm` command fails, looking for its version under another name.
     command += [str(VLLM_VENV / "bin/python"), "-m", "vllm.entrypoints.openai.api_server"]
-    command += [f"--model={folder}", f"--kv-cache-dtype={cache}"]
+    command += [f"--model={folder}", f"--kv-cache-dtype={cache}", "--max-model-len=4096"]
     command += [] if HAS_AVX512 else ["--dtype=float32"]  # bfloat16 is no quicker there
     return shlex.join(["env", *command, "--host=127.0.0.1"]) + " --port {port}"
 
