@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from octavo.diagnostics.errors import OctavoError, UnsupportedModel
+from octavo.models.formats.quantized import Quantized, decoded
 from octavo.models.formats.tensors import Array, Tensors
 from octavo.models.spec import Linear, RmsNorm
 
@@ -16,12 +17,16 @@ class Checkpoint:
 
     def matrix(self, linear: Linear, expert: Expert | None = None) -> Array:
         """bfloat16 [outputs, inputs]"""
-        parts = [
+        parts = self.parts(linear, expert)
+        dense = [decoded(part).astype(ml_dtypes.bfloat16, copy=False) for part in parts]
+        return np.concatenate(dense) if len(dense) > 1 else dense[0]
+
+    def parts(self, linear: Linear, expert: Expert | None = None) -> list[Array | Quantized]:
+        """The matrix's runs of outputs, as stored. Each may have a format of its own."""
+        return [
             self._read(module, "weight", (outputs, linear.inputs), expert)
             for module, outputs in self._stored_parts(linear)
         ]
-        parts = [part.astype(ml_dtypes.bfloat16, copy=False) for part in parts]
-        return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
     def bias(self, linear: Linear, expert: Expert | None = None) -> Array | None:
         """float32 [outputs]"""
@@ -29,11 +34,11 @@ class Checkpoint:
         if not any(self._find(module.format(expert=0), "bias") for module, _ in parts):
             return None
         biases = [self._read(module, "bias", (outputs,), expert) for module, outputs in parts]
-        return np.concatenate(biases).astype(np.float32)
+        return np.concatenate([*map(decoded, biases)]).astype(np.float32)
 
     def norm_weights(self, norm: RmsNorm, size: int) -> Array:
         """float32 [size]"""
-        return self._read(norm.name, "weight", (size,)).astype(np.float32) + norm.offset
+        return decoded(self._read(norm.name, "weight", (size,))).astype(np.float32) + norm.offset
 
     def check_all_read(self) -> None:
         """Apart from whole modules that lie beside the model, such as a value head."""
@@ -55,7 +60,7 @@ class Checkpoint:
 
     def _read(
         self, module: str, kind: str, shape: tuple[int, ...], expert: Expert | None = None
-    ) -> Array:
+    ) -> Array | Quantized:
         index = None
         if expert and "{expert}" in module:
             module = module.format(expert=expert[0])

@@ -3,6 +3,7 @@
 import numpy as np
 
 from octavo.diagnostics.errors import OctavoError, UnsupportedModel
+from octavo.models.formats.quantized import Quantized, decoded
 from octavo.models.formats.tensors import Array, Tensors
 
 _SUFFIXES = "_scale_inv", "_scale"  # despite its name, the first multiplies too
@@ -16,13 +17,13 @@ class Fp8:
         scales = {name + suffix for name in stored.names for suffix in _SUFFIXES}
         self.names = set(stored.names) - scales
 
-    def read(self, name: str, index: int | None = None) -> Array:
+    def read(self, name: str, index: int | None = None) -> Array | Quantized:
         values = self._stored.read(name, index)
-        if values.itemsize > 1:
+        if isinstance(values, Quantized) or values.itemsize > 1:
             return values
         for scales_name in (name + suffix for suffix in _SUFFIXES):
             if scales_name in self._stored.names:
-                scales = self._stored.read(scales_name).astype(np.float32)
+                scales = decoded(self._stored.read(scales_name)).astype(np.float32)
                 scales = scales if index is None or scales.size == 1 else scales[index]
                 return values.astype(np.float32) * self._spread(name, scales, *values.shape)
         raise OctavoError(f"The checkpoint has no scales for the FP8 tensor {name}.")

@@ -1,11 +1,10 @@
 """What a format offers: tensors by name."""
 
 from collections.abc import Collection
-from typing import Any, Protocol
+from typing import Protocol
 
-import numpy.typing as npt
-
-Array = npt.NDArray[Any]
+from octavo.models.formats.quantized import Array as Array
+from octavo.models.formats.quantized import Quantized
 
 
 class Tensors(Protocol):
@@ -15,5 +14,5 @@ class Tensors(Protocol):
 
     def shape(self, name: str) -> tuple[int, ...]: ...
 
-    def read(self, name: str, index: int | None = None) -> Array:
-        """As floats of any width: all of it, or one `index` of its first axis."""
+    def read(self, name: str, index: int | None = None) -> Array | Quantized:
+        """All of it, or one `index` of its first axis: floats of any width, or a matrix's codes."""
