@@ -28,7 +28,7 @@ def served_model(folder, template, tokenizer):
         special_tokens={"bos_token": "<s>", "eos_token": "</s>"},
     )
     (folder / "description.json").write_bytes(msgspec.json.encode(description))
-    return ServedModel(Ready(str(folder), Capacity(1 << 20, 16, 1 << 16), "", "", "", 1), None)
+    return ServedModel("m", Ready(str(folder), Capacity(1 << 20, 16, 1 << 16), "", "", "", 1), None)
 
 
 def trl_template(name):

@@ -95,7 +95,7 @@ def serve(settings: Settings) -> None:
         signal.signal(number, lambda *_: sys.exit(0))
     from octavo.gateway import server
 
-    server.serve(settings)
+    server.serve([settings])
 
 
 @_command

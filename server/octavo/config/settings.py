@@ -145,6 +145,10 @@ class Settings(BaseModel):
     _sources: dict[tuple[str, str | None], Any] = PrivateAttr({})
 
     @property
+    def names(self) -> list[str]:
+        return [self.served_model_name or self.model]
+
+    @property
     def sources(self) -> dict[tuple[str, str | None], Any]:
         """The `Source` that each name and revision first led to. Copies share it."""
         return self._sources

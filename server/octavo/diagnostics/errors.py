@@ -17,6 +17,7 @@ class ApiError(OctavoError):
 
     status = 500
     kind = "server_error"
+    model_name = ""  # of the served model, once the request has one
 
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)

@@ -20,16 +20,16 @@ def create_app(
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         # Not awaited: the probes must answer while the model loads.
-        running = asyncio.create_task(service.supervisor.run())
+        running = asyncio.create_task(service.run())
         running.add_done_callback(on_supervisor_end)
         yield
-        await service.supervisor.stop(running, service.hurry)
+        await service.stop(running)
 
     app = FastAPI(title="Octavo", version=version("octavo"), lifespan=lifespan, redoc_url=None)
     app.state.service = service
     for module in completions, chat, responses, messages, tokens, status, page:
         app.include_router(module.router)
-    handle_failures(app, service.metrics)
+    handle_failures(app, service)
     settings = service.settings
     app.add_middleware(
         AuthMiddleware, api_key=settings.api_key.get_secret_value() if settings.api_key else None

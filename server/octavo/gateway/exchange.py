@@ -70,14 +70,15 @@ class Exchange(Response):
         prepare: Callable[[ServedModel], Dialect],
     ) -> None:
         super().__init__()
-        self._service, self._model = service, service.model(model_name)
+        self._service, self._deployment = service, service.find(model_name, "generate")
+        self._model = self._deployment.model
         self._sequences, self._stream, self._prepare = sequences, stream, prepare
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service = self._service
-        with service.admission.admit(self._sequences) as free_place:
+        deployment = self._deployment
+        with deployment.admit(self._sequences) as free_place:
             generation = Generation(
-                service.supervisor, service.metrics, free_place, time.monotonic()
+                deployment.supervisor, deployment.metrics, free_place, time.monotonic()
             )
             reply = asyncio.create_task(self._reply(generation, scope, receive, send))
             # The body has been read, so all that can come is the disconnect.

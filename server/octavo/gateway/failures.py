@@ -5,7 +5,7 @@ from starlette.exceptions import HTTPException
 
 from octavo.diagnostics.errors import ApiError, BadRequest, Overloaded, Unauthorized, Unavailable
 from octavo.gateway.exchange import Json, json_response
-from octavo.gateway.metrics import Metrics
+from octavo.gateway.service import Service
 
 _HEADERS: dict[type[ApiError], dict[str, str]] = {
     Overloaded: {"retry-after": "1"},
@@ -40,11 +40,11 @@ def error_response(error: ApiError, path: str) -> Response:
     return json_response(shape(error), error.status, _HEADERS.get(type(error)))
 
 
-def handle_failures(app: FastAPI, metrics: Metrics) -> None:
+def handle_failures(app: FastAPI, service: Service) -> None:
     @app.exception_handler(ApiError)
     async def on_api_error(request: Request, error: ApiError) -> Response:
         if isinstance(error, Overloaded | Unavailable):
-            metrics.rejections[type(error).__name__.lower()].inc()
+            service.metrics_for(error).rejections[type(error).__name__.lower()].inc()
         return error_response(error, request.scope["path"])
 
     @app.exception_handler(HTTPException)

@@ -1,8 +1,17 @@
 """Prometheus metrics. Those that routers and autoscalers read have vLLM's names."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Metric,
+    disable_created_metrics,
+)
 
 from octavo.protocol.messages import Ready, Stats
 
@@ -84,3 +93,15 @@ class Metrics:
 
     def _family(self, kind: Any, name: str, text: str, *labels: str, **options: Any) -> Any:
         return kind(name, text, [*self._labels, *labels], registry=self.registry, **options)
+
+
+@dataclass
+class AllMetrics:
+    """Several models' series together, since Prometheus allows each family only once."""
+
+    models: Sequence[Metrics]
+
+    def collect(self) -> Iterator[Metric]:
+        for first, *others in zip(*(each.registry.collect() for each in self.models), strict=True):
+            first.samples += [sample for family in others for sample in family.samples]
+            yield first

@@ -12,8 +12,8 @@ from octavo.text.vocabulary import MOST_CHARACTERS_PER_TOKEN, Vocabulary
 
 
 class ServedModel:
-    def __init__(self, ready: Ready, template_override: str | None) -> None:
-        self.ready, self.max_len = ready, ready.capacity.max_model_len
+    def __init__(self, name: str, ready: Ready, template_override: str | None) -> None:
+        self.name, self.ready, self.max_len = name, ready, ready.capacity.max_model_len
         self.description = read_description(Path(ready.description_dir))
         self.vocabulary = Vocabulary(Path(ready.description_dir) / TOKENIZER_FILE)
         sources = (
@@ -21,9 +21,9 @@ class ServedModel:
         )
         special_tokens = self.description.special_tokens
         self.templates = {
-            name: ChatTemplate(source, special_tokens, "The model's chat template")
-            for name, source in sources.items()
-            if name in ("default", "tool_use")
+            use: ChatTemplate(source, special_tokens, "The model's chat template")
+            for use, source in sources.items()
+            if use in ("default", "tool_use")
         }
         self.prompter = functools.cache(self._prompter)  # on first use, so that starts stay quick
 

@@ -46,9 +46,10 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def _serve(settings: Settings, listener: socket.socket) -> None:
+async def _serve(models: list[Settings], listener: socket.socket) -> None:
+    settings = models[0]
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    service = Service(settings, f"http://{host}:{listener.getsockname()[1]}")
+    service = Service(models, f"http://{host}:{listener.getsockname()[1]}")
     stop = asyncio.Event()
     failures: list[BaseException] = []
 
@@ -87,10 +88,10 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         raise failures[0]
 
 
-def serve(settings: Settings) -> None:
+def serve(models: list[Settings]) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # the usual 1,024 would refuse connections before a 429
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     sys.setswitchinterval(_GIL_TURN_S)
     gc.freeze()  # or each full collection would hold the loop up to walk the libraries' objects
-    uvloop.run(_serve(settings, _listen(settings.host, settings.port)))
+    uvloop.run(_serve(models, _listen(models[0].host, models[0].port)))

@@ -1,70 +1,110 @@
-"""What all routes share: the worker, the loaded model, admission and metrics."""
+"""What all routes share: the served models, and the way from a request to one of them."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from octavo.config.settings import Settings
-from octavo.diagnostics.errors import NotFound, Unavailable
-from octavo.gateway.admission import Admission
+from octavo.diagnostics.errors import ApiError, BadRequest, NotFound, Unavailable
+from octavo.gateway.deployment import Deployment
 from octavo.gateway.metrics import Metrics
-from octavo.gateway.served_model import ServedModel
-from octavo.gateway.supervisor import Supervisor
-from octavo.protocol.messages import Ready
-from octavo.text.template import read_template_file
+from octavo.protocol.messages import Task
 
 log = logging.getLogger(__name__)
 
+_ABILITIES: dict[Task, tuple[str, str]] = {
+    "generate": ("generate text", "/v1/chat/completions"),
+    "embed": ("make embeddings", "/v1/embeddings"),
+    "rerank": ("rerank", "/v1/rerank"),
+}
+
 
 class Service:
-    def __init__(self, settings: Settings, url: str) -> None:
-        self.settings, self._url = settings, url
-        self.name = settings.served_model_name or settings.model
+    def __init__(self, models: Sequence[Settings], url: str) -> None:
+        self.settings = models[0]  # for those of the server, which all models have alike
+        self.deployments = [Deployment(settings, self._announce) for settings in models]
         self.started_at = int(time.time())
-        self.metrics = Metrics(self.name)
-        self.admission = Admission(settings.max_num_seqs + settings.max_queued_requests)
-        self.supervisor = Supervisor(settings, self._load, self.metrics.record_stats)
-        self.draining = False
         self.hurry = asyncio.Event()  # set by a second signal
-        path = settings.chat_template
-        self._template_override = read_template_file(path) if path else None
-        self._model: ServedModel | None = None
+        self._url = url
+        self._by_name = {name: each for each in self.deployments for name in each.names}
         self._text_threads = ThreadPoolExecutor(2, "text")
 
     @property
     def state(self) -> str:
-        if self.draining:
-            return "draining"
-        return "ready" if self.supervisor.is_ready else "restarting" if self._model else "loading"
+        """That of every model, or else "degraded" while some restart and the others serve."""
+        states = {deployment.state for deployment in self.deployments}
+        if len(states) == 1:
+            return states.pop()
+        return "loading" if "loading" in states else "degraded"
 
-    def model(self, name: str | None = None) -> ServedModel:
-        """For a new request, which may name the model that it wants."""
-        if name and name != self.name:
-            message = f"The model {name[:200]!r} is not served here; {self.name!r} is."
+    def find(self, name: str | None, task: Task | None = None) -> Deployment:
+        """A model that is ready for a new request: the one it names, or the first that can."""
+        if not name:
+            able = (each for each in self.deployments if not task or each.task in (task, None))
+            deployment = next(able, self.deployments[0])
+        elif not (named := self._by_name.get(name)):
+            served = f"{_listed(list(self._by_name))} {'are' if len(self._by_name) > 1 else 'is'}"
+            message = f"The model {name[:200]!r} is not served here; {served}."
             raise NotFound(message, param="model", code="model_not_found")
-        if self.state != "ready" or not self._model:
-            raise Unavailable(f"The server is {self.state}.", code=self.state)
-        return self._model
+        else:
+            deployment = named
+        if task and deployment.task and deployment.task != task:
+            ability, (_, route) = _ABILITIES[task][0], _ABILITIES[deployment.task]
+            others = [each.name for each in self.deployments if each.task == task]
+            raise BadRequest(
+                f"The model {deployment.name!r} cannot {ability}: it is for {route}. "
+                f"{_listed(others) or 'No model that is loaded here'} can.",
+                param="model",
+                code="model_not_supported",
+            )
+        deployment.check_ready()
+        return deployment
+
+    def metrics_for(self, error: ApiError) -> Metrics:
+        """An error that came before a model was chosen counts against the first."""
+        return self._by_name.get(error.model_name, self.deployments[0]).metrics
 
     async def off_loop[Result](self, work: Callable[[], Result]) -> Result:
         """For templates, tokenizing and grammars, whose time grows with the request."""
         return await asyncio.get_running_loop().run_in_executor(self._text_threads, work)
 
+    async def run(self) -> None:
+        """Until `stop`. Raises OctavoError when there is no point in going on."""
+        self._running = [asyncio.create_task(each.supervisor.run()) for each in self.deployments]
+        await asyncio.gather(*self._running)
+
+    async def stop(self, running: asyncio.Task[None]) -> None:
+        """Ends the task that runs `run`, and every worker."""
+        pairs = zip(self.deployments, self._running, strict=True)
+        await asyncio.gather(*(each.supervisor.stop(task, self.hurry) for each, task in pairs))
+        await asyncio.wait([running])
+
     async def drain(self) -> None:
         """Refuse new work, let accepted work finish, and fail what is left at the deadline."""
-        self.draining = True
-        log.info("Draining %d sequences", self.admission.held)
-        waits = [asyncio.create_task(event.wait()) for event in (self.admission.idle, self.hurry)]
+        for deployment in self.deployments:
+            deployment.draining = True
+        log.info("Draining %d sequences", sum(each.admission.held for each in self.deployments))
+
+        async def all_idle() -> None:
+            for deployment in self.deployments:
+                await deployment.admission.idle.wait()
+
+        waits = [asyncio.create_task(all_idle()), asyncio.create_task(self.hurry.wait())]
         await asyncio.wait(
             waits, timeout=self.settings.drain_timeout, return_when="FIRST_COMPLETED"
         )
         for wait in waits:
             wait.cancel()
-        self.supervisor.close(Unavailable("The server is shutting down.", code="draining"))
+        for deployment in self.deployments:
+            deployment.supervisor.close(
+                Unavailable("The server is shutting down.", code="draining")
+            )
 
-    def _load(self, ready: Ready) -> None:
-        self._model = ServedModel(ready, self._template_override)
-        self.metrics.record_ready(ready)
-        log.info("Serving %s at %s", self.name, self._url)
+    def _announce(self, deployment: Deployment) -> None:
+        log.info("Serving %s at %s", deployment.name, self._url)
+
+
+def _listed(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(map(repr, names[:-1])), *map(repr, names[-1:])]))

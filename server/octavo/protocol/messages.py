@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 FinishReason = Literal["stop", "length", "error"]
+Task = Literal["generate", "embed", "rerank"]
 
 
 class Constraint(Struct, frozen=True):
@@ -102,6 +103,7 @@ class Ready(Struct, tag=True):
     kv_cache_dtype: str
     stall_timeout: float
     settings: bytes = b""  # pickled, with the models that they led to: for the next worker
+    task: Task = "generate"
 
 
 class Failed(Struct, tag=True):

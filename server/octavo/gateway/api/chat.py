@@ -179,8 +179,8 @@ def _call(part: CallPart, is_whole: bool) -> Json:
 class _ChatCompletion(ChoicesDialect):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, body: ChatRequest, model: ServedModel, model_name: str) -> None:
-        super().__init__(model_name, body.stream_options)
+    def __init__(self, body: ChatRequest, model: ServedModel) -> None:
+        super().__init__(model.name, body.stream_options)
         self._chat, self._wants_logprobs = Chat(body, model), body.logprobs
         self.jobs = self._chat.jobs
         self._prompt_scores = functools.partial(body.prompt_scores, model.vocabulary)
@@ -232,5 +232,5 @@ async def create_chat_completion(body: ChatRequest, service: TheService) -> Resp
         body.model,
         body.n,
         body.stream,
-        lambda model: _ChatCompletion(body, model, service.name),
+        lambda model: _ChatCompletion(body, model),
     )

@@ -26,8 +26,8 @@ class _Echo:
 class _Completion(ChoicesDialect):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, body: CompletionRequest, model: ServedModel, model_name: str) -> None:
-        super().__init__(model_name, body.stream_options)
+    def __init__(self, body: CompletionRequest, model: ServedModel) -> None:
+        super().__init__(model.name, body.stream_options)
         if body.best_of not in (None, body.n):
             raise BadRequest("best_of is supported only when it equals n.", param="best_of")
         if body.token_limit == 0 and not body.echo:
@@ -116,5 +116,5 @@ async def create_completion(body: CompletionRequest, service: TheService) -> Res
         body.model,
         sequences,
         body.stream,
-        lambda model: _Completion(body, model, service.name),
+        lambda model: _Completion(body, model),
     )

@@ -46,14 +46,14 @@ def _input(arguments: str) -> Json:
 class _Message(BlocksDialect):
     own_names = {"stop": "stop_sequences", "response_format": "output_config.format"}
 
-    def __init__(self, body: MessagesRequest, model: ServedModel, model_name: str) -> None:
+    def __init__(self, body: MessagesRequest, model: ServedModel) -> None:
         super().__init__(body.as_chat(), model)
         self._content: list[Json] = []
         self.reply = {
             "id": new_id("msg"),
             "type": "message",
             "role": "assistant",
-            "model": model_name,
+            "model": model.name,
             "content": self._content,
             "stop_reason": None,
             "stop_sequence": None,
@@ -106,19 +106,18 @@ class _Message(BlocksDialect):
 @router.post("/v1/messages")
 async def create_message(body: MessagesRequest, service: TheService) -> Response:
     """Reply to a conversation, in the shapes of Anthropic's API."""
-    return Exchange(
-        service, body.model, 1, body.stream, lambda model: _Message(body, model, service.name)
-    )
+    return Exchange(service, body.model, 1, body.stream, lambda model: _Message(body, model))
 
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: MessagesRequest, service: TheService) -> Response:
     """The length of the prompt that the same request to /v1/messages would have."""
-    model = service.model(body.model)
+    deployment = service.find(body.model, "generate")
+    model = deployment.model
 
     def count() -> int:
         chat = validate([ChatRequest], body.as_chat())
         return len(chat.prompt(model, [] if chat.tool_choice == "none" else chat.tools).ids)
 
-    with service.admission.admit(1):
+    with deployment.admit(1):
         return json_response({"input_tokens": await service.off_loop(count)})

@@ -37,7 +37,7 @@ class _Response(BlocksDialect):
     }
     _item: Item
 
-    def __init__(self, body: ResponsesRequest, model: ServedModel, model_name: str) -> None:
+    def __init__(self, body: ResponsesRequest, model: ServedModel) -> None:
         super().__init__(body.as_chat(), model)
         self._tools = {tool.function_name: tool for tool in body.offered_tools()}
         self._wants_summary = body.reasoning.summary not in (None, "none")
@@ -47,7 +47,7 @@ class _Response(BlocksDialect):
             "id": new_id("resp"),
             "object": "response",
             "created_at": int(time.time()),
-            "model": model_name,
+            "model": model.name,
             "status": "in_progress",
             "output": [],
             "tools": [t.model_dump() for t in body.tools if not isinstance(t, HostedTool)],
@@ -125,6 +125,4 @@ class _Response(BlocksDialect):
 @router.post("/v1/responses")
 async def create_response(body: ResponsesRequest, service: TheService) -> Response:
     """Reply to a conversation, in the shapes of the Responses API. Nothing is stored."""
-    return Exchange(
-        service, body.model, 1, body.stream, lambda model: _Response(body, model, service.name)
-    )
+    return Exchange(service, body.model, 1, body.stream, lambda model: _Response(body, model))

@@ -6,20 +6,23 @@ import prometheus_client
 from fastapi import Response
 
 from octavo.gateway.api.routing import TheService, make_router
+from octavo.gateway.deployment import Deployment
 from octavo.gateway.exchange import Json, json_response
+from octavo.gateway.metrics import AllMetrics
 from octavo.gateway.service import Service
 
 router = make_router()
 
 
-def _card(service: Service, name: str | None = None) -> Json:
-    model = service.model(name)
+def _card(service: Service, deployment: Deployment, name: str) -> Json:
+    model = deployment.model
     return {
-        "id": service.name,
+        "id": name,
         "object": "model",
         "created": service.started_at,
         "owned_by": "octavo",
-        "root": service.settings.model,
+        "root": deployment.settings.model,
+        "task": deployment.task,
         "max_model_len": model.max_len,
         "backend": model.ready.backend,
         "weights": model.ready.weights,
@@ -29,19 +32,27 @@ def _card(service: Service, name: str | None = None) -> Json:
 
 @router.get("/v1/models")
 async def list_models(service: TheService) -> Response:
-    """The one model that this server runs."""
-    return json_response({"object": "list", "data": [_card(service)]})
+    """Each name of each model that has loaded."""
+    if all(deployment.state != "ready" for deployment in service.deployments):
+        service.deployments[0].check_ready()
+    loaded = [deployment for deployment in service.deployments if deployment.task]
+    cards = [_card(service, deployment, name) for deployment in loaded for name in deployment.names]
+    return json_response({"object": "list", "data": cards})
 
 
 @router.get("/v1/models/{name:path}")
 async def get_model(name: str, service: TheService) -> Response:
-    return json_response(_card(service, name))
+    deployment = service.find(name)
+    return json_response(_card(service, deployment, name or deployment.name))
 
 
 @router.get("/health")
 async def health(service: TheService) -> Response:
-    """Readiness: 200 only while a request would be served."""
-    return json_response({"status": service.state}, 200 if service.state == "ready" else 503)
+    """Readiness: 200 once every model has loaded, for as long as any of them serves."""
+    states = {deployment.name: deployment.state for deployment in service.deployments}
+    details = {"models": states} if len(states) > 1 else {}
+    status = 200 if service.state in ("ready", "degraded") else 503
+    return json_response({"status": service.state, **details}, status)
 
 
 @router.get("/livez")
@@ -53,7 +64,9 @@ async def livez() -> Response:
 @router.get("/metrics")
 async def metrics(service: TheService) -> Response:
     """Prometheus metrics."""
-    text = prometheus_client.generate_latest(service.metrics.registry)
+    text = prometheus_client.generate_latest(
+        AllMetrics([each.metrics for each in service.deployments])
+    )
     return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
 

@@ -30,7 +30,8 @@ class Detokenize(RequestModel):
 @router.post("/tokenize")
 async def tokenize(body: TokenizeText | TokenizeChat, service: TheService) -> Response:
     """The token ids of a text, or of a conversation in the chat template."""
-    model = service.model(body.model)
+    deployment = service.find(body.model)
+    model = deployment.model
 
     def reply() -> Response:
         if isinstance(body, TokenizeText):
@@ -42,25 +43,26 @@ async def tokenize(body: TokenizeText | TokenizeChat, service: TheService) -> Re
             {"count": len(ids), "max_model_len": model.max_len, "tokens": ids, "token_strs": names}
         )
 
-    with service.admission.admit(1):
+    with deployment.admit(1):
         return await service.off_loop(reply)
 
 
 @router.post("/detokenize")
 async def detokenize(body: Detokenize, service: TheService) -> Response:
     """The text of token ids, special tokens included."""
-    model = service.model(body.model)
+    deployment = service.find(body.model)
+    model = deployment.model
     model.check_ids(body.tokens, "tokens")
-    with service.admission.admit(1):
+    with deployment.admit(1):
         return json_response(
             {"prompt": await service.off_loop(lambda: model.vocabulary.decode(body.tokens))}
         )
 
 
 @router.get("/tokenizer_info")
-async def tokenizer_info(service: TheService) -> Response:
+async def tokenizer_info(service: TheService, model: str | None = None) -> Response:
     """The special tokens and the chat template."""
-    model = service.model()
-    template = model.templates.get("default")
-    facts = {"chat_template": template and template.source, "model_max_length": model.max_len}
-    return json_response(model.description.special_tokens | facts)
+    served = service.find(model).model
+    template = served.templates.get("default")
+    facts = {"chat_template": template and template.source, "model_max_length": served.max_len}
+    return json_response(served.description.special_tokens | facts)

@@ -1,0 +1,61 @@
+"""One of the served models, with its own names, worker, queue and metrics."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from octavo.config.settings import Settings
+from octavo.diagnostics.errors import ApiError, Unavailable
+from octavo.gateway.admission import Admission
+from octavo.gateway.metrics import Metrics
+from octavo.gateway.served_model import ServedModel
+from octavo.gateway.supervisor import Supervisor
+from octavo.protocol.messages import Ready, Task
+from octavo.text.template import read_template_file
+
+
+class Deployment:
+    model: ServedModel  # once `task` is known
+
+    def __init__(self, settings: Settings, on_ready: Callable[["Deployment"], None]) -> None:
+        self.settings, self._on_ready = settings, on_ready
+        self.names = settings.names
+        self.name = self.names[0]  # for replies and metrics
+        self.task: Task | None = None  # until the model has loaded
+        self.metrics = Metrics(self.name)
+        self.admission = Admission(settings.max_num_seqs + settings.max_queued_requests)
+        self.supervisor = Supervisor(settings, self._load, self.metrics.record_stats)
+        self.draining = False
+        path = settings.chat_template
+        self._template_override = read_template_file(path) if path else None
+
+    @property
+    def state(self) -> str:
+        if self.draining:
+            return "draining"
+        return "ready" if self.supervisor.is_ready else "restarting" if self.task else "loading"
+
+    def check_ready(self) -> None:
+        if (state := self.state) != "ready":
+            subject = "The server" if self.draining else f"The model {self.name!r}"
+            with self._naming_errors():
+                raise Unavailable(f"{subject} is {state}.", code=state)
+
+    @contextlib.contextmanager
+    def admit(self, sequences: int) -> Iterator[Callable[[], None]]:
+        """Holds places in the queue. Errors from within count against this model."""
+        with self._naming_errors(), self.admission.admit(sequences) as free_place:
+            yield free_place
+
+    @contextlib.contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except ApiError as error:
+            error.model_name = self.name
+            raise
+
+    def _load(self, ready: Ready) -> None:
+        self.model = ServedModel(self.name, ready, self._template_override)
+        self.task = ready.task
+        self.metrics.record_ready(ready)
+        self._on_ready(self)
