@@ -31,7 +31,9 @@ def plan(tiny, tmp_path, backend_for, monkeypatch):
         folder = shutil.copytree(tiny(family), tmp_path / family, dirs_exist_ok=True)
         config = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(config | changes))
-        monkeypatch.setattr(choice, "inspect_host", lambda: Host(2, "", memory_gib * GIB, "", 1))
+        monkeypatch.setattr(
+            choice, "inspect_host", lambda **_: Host(2, "", memory_gib * GIB, "", 1)
+        )
         backend = backend_for(folder, load=False, max_num_seqs=64, **settings)
         return backend._footprint, backend._resources
 

@@ -6,18 +6,21 @@ import string
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 
 from octavo.backends.plan import Footprint, plan_resources
-from octavo.cli import commands as cli
 from octavo.config.host import Host, inspect_host
-from octavo.config.settings import Settings, flag_name, load_settings
-from octavo.config.vllm_flags import HINTS
+from octavo.config.loading import load_models
+from octavo.config.settings import Settings, flag_name
 from octavo.diagnostics.errors import OctavoError
 
 CLEAN = (
     "model: a/b\nport: 9000\nkv_cache_dtype: fp8_e5m2\nkv_cache_size: 2GiB\nrevision: '0123456'\n"
 )
+
+
+def load_settings(*sources):
+    (settings,) = load_models(*sources)
+    return settings
 
 
 def from_file(tmp_path, content, flags=(), environment=()):
@@ -144,30 +147,6 @@ def test_every_setting_is_in_the_manual():
     assert [name for name in Settings.model_fields if f"`{flag_name(name)}`" not in manual] == [
         "model"
     ]
-
-
-def test_every_hint_for_a_vllm_flag_is_in_the_manual():
-    manual = (Path(__file__).parents[1] / "docs/from-vllm.md").read_text()
-    assert [name for name in HINTS if f"`{flag_name(name)}`" not in manual] == []
-
-
-@pytest.mark.parametrize(
-    ("flag", "hint"),
-    [
-        ("--dtype=bfloat16", "Use --weights"),
-        ("--no-enable-prefix-caching", "always on"),
-        ("--tool-call-parser", "from the chat template"),
-        ("--enable-lora", "no LoRA"),
-    ],
-)
-def test_a_vllm_flag_gets_its_hint(flag, hint):
-    result = CliRunner().invoke(cli.serve, ["a", flag])
-    assert (result.exit_code, hint in result.output) == (2, True)
-
-
-def test_a_vllm_setting_gets_its_hint_in_other_spellings():
-    with pytest.raises(OctavoError, match=r"OCTAVO_KV_CACHE_MEMORY_BYTES .* Use --kv-cache-size"):
-        load_settings({"model": "a"}, {"OCTAVO_KV_CACHE_MEMORY_BYTES": "900"}, None)
 
 
 def test_numa_nodes_and_amx_are_reported(tmp_path):

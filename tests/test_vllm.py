@@ -16,8 +16,8 @@ import pytest
 import octavo.backends.vllm
 from octavo.backends import choice
 from octavo.backends.hpu import arguments
+from octavo.config.foreign_flags import FOREIGN
 from octavo.config.host import Host
-from octavo.config.vllm_flags import HINTS
 from octavo.diagnostics.errors import OctavoError
 from octavo.models.source import Source
 from support import models
@@ -133,7 +133,7 @@ def test_a_share_of_the_cards_memory_is_only_for_vllm(backend_for, tiny):
 def test_the_default_cache_on_a_cpu_leaves_half_of_the_memory(backend_for, tiny, monkeypatch):
     def cache_gib(memory_gib, weights_gib, nodes=1, **settings):
         host = Host(2, "", memory_gib << 30, "the container's memory limit", nodes)
-        monkeypatch.setattr(choice, "inspect_host", lambda: host)
+        monkeypatch.setattr(choice, "inspect_host", lambda **_: host)
         monkeypatch.setattr(Source, "weight_bytes", lambda _: weights_gib << 30)
         defaults = backend_for(tiny(), load=False, backend="vllm", **settings).defaults_on_a_cpu()
         return round(defaults["kv_cache_memory_bytes"] / 2**30, 1) if defaults else None
@@ -218,6 +218,10 @@ def test_the_arguments_and_variables_exist_in_the_paired_vllm(backend_for, tiny)
     }
     variables = [name for name in backend.environment if name.startswith("VLLM_")]
     assert len(backend.arguments) == 7
-    passed_on = [name for name, hint in HINTS.items() if "--vllm-args" in hint]
+    passed_on = [
+        name[2:].replace("-", "_")
+        for name, flag in FOREIGN.items()
+        if "--vllm-args" in flag.hint and name.startswith("--")
+    ]
     on_gaudi = *arguments.DEFAULTS, *arguments.FIXED, *arguments.REFUSALS
     assert {*backend.arguments, *variables, *passed_on, *on_gaudi} <= declared

@@ -13,7 +13,8 @@ from programs import CHART, daemon, free_ports, helm, render, router, run
 from pydantic import ByteSize, TypeAdapter
 
 from octavo.cli.commands import calibrate
-from octavo.config.settings import Settings, load_settings
+from octavo.config.loading import load_models
+from octavo.config.settings import Settings
 from octavo.protocol.messages import SHUTDOWN_TIMEOUT_S
 from support.servers import wait_for
 
@@ -184,7 +185,7 @@ def cluster(tmp_path_factory):
 
 def settings_in(config_map, tmp_path, environment=()):
     (path := tmp_path / "octavo.yaml").write_text(config_map["data"]["octavo.yaml"])
-    return load_settings({}, dict(environment), path)
+    return load_models({}, dict(environment), path)[0]
 
 
 def pod_of(objects, kind="Deployment"):

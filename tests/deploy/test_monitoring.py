@@ -13,7 +13,7 @@ import pytest
 import yaml
 from programs import CHART, DEPLOY, daemon, free_ports, render, run
 
-from octavo.config.settings import load_settings
+from octavo.config.loading import load_models
 from octavo.protocol.messages import SHUTDOWN_TIMEOUT_S
 from support.servers import wait_for
 
@@ -115,7 +115,7 @@ def test_the_compose_file_is_whole_and_local(variables, tmp_path):
     octavo = services["octavo"]
     assert Path(octavo["build"]["context"], octavo["build"]["dockerfile"]).is_file()
     given = {name: value for name, value in octavo["environment"].items() if value is not None}
-    settings = load_settings({}, given, None)
+    (settings,) = load_models({}, given, None)
     assert bool(settings.api_key) is ("OCTAVO_API_KEY" in variables)
     assert settings.backend == variables.get("BACKEND", "cpu")
     minutes, seconds = re.fullmatch(r"(\d+)m(\d+)s", octavo["stop_grace_period"]).groups()

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from octavo.backends.plan import Plan
+from octavo.backends.plan import MemoryNeeds, Plan
 from octavo.config.host import Host
 from octavo.config.settings import Settings
 from octavo.engine.interfaces import Engine
@@ -19,6 +19,11 @@ class Backend(ABC):
     def __init__(self, settings: Settings, model: Model, host: Host) -> None:
         self.settings, self.model, self.host = settings, model, host
         self.stall_timeout = settings.stall_timeout
+
+    @property
+    def memory_needs(self) -> MemoryNeeds:
+        """Of the host's memory, when other models share it."""
+        return MemoryNeeds(self.model.source.weight_bytes())
 
     @abstractmethod
     def start(self) -> Engine: ...

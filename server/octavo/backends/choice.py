@@ -5,9 +5,10 @@ import pkgutil
 
 from octavo.backends.base import Backend
 from octavo.backends.hpu.device import detect_gaudi
+from octavo.config.foreign_flags import GPU_MEMORY_HINT
 from octavo.config.host import inspect_host
+from octavo.config.loading import listing
 from octavo.config.settings import Settings, flag_name
-from octavo.config.vllm_flags import hint_for
 from octavo.diagnostics.errors import OctavoError, UnsupportedModel
 from octavo.models.description import open_model
 
@@ -30,19 +31,32 @@ _BACKENDS = {
 
 
 def _refuse_unhonoured(settings: Settings, backend: str) -> None:
+    refusals = []
     for setting in sorted(settings.model_fields_set):
+        if setting == "tensor_parallel_size" and settings.tensor_parallel_size == 1:
+            continue
         owners = [name for name, (_, honoured) in _BACKENDS.items() if setting in honoured]
         if owners and backend not in owners:
             refusal = f"{flag_name(setting)} needs --backend {' or '.join(owners)}, not {backend}."
-            raise OctavoError(f"{refusal} {hint_for(setting) or ''}".strip())
+            hint = f" {GPU_MEMORY_HINT}" if setting == "gpu_memory_utilization" else ""
+            refusals.append(refusal + hint)
+    if refusals:
+        raise OctavoError(listing(refusals))
 
 
 def choose_backend(settings: Settings) -> Backend:
     model = open_model(settings)
+    context = model.description.context_tokens
+    if (
+        context
+        and "max_model_len" in (settings.shared or ())
+        and (settings.max_model_len or 0) > context
+    ):
+        settings = settings.model_copy(update={"max_model_len": None})  # meant for a longer model
 
     def make(name: str, reason: str) -> Backend:
         kind = pkgutil.resolve_name(f"octavo.backends.{name}.backend:{_BACKENDS[name][0]}")
-        backend: Backend = kind(settings, model, inspect_host())
+        backend: Backend = kind(settings, model, inspect_host(budget_bytes=settings.memory_budget))
         _refuse_unhonoured(settings, name)
         backend.plan.reasons["Back end"] = f"{name}, {backend.plan.reasons['Back end']} ({reason})"
         return backend

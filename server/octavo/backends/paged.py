@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from octavo.backends.base import Backend
-from octavo.backends.plan import Footprint, Resources, plan_resources
+from octavo.backends.plan import Footprint, MemoryNeeds, Resources, plan_resources
 from octavo.config.host import Host
 from octavo.config.settings import Settings, flag_name
 from octavo.diagnostics.errors import OctavoError, UnsupportedModel
@@ -63,6 +63,10 @@ class PagedBackend(Backend):
                     f"The {self.name} back end cannot use {flag_name(name)} {value}. "
                     f"Choose from: auto, {', '.join(choices)}."
                 )
+
+    @property
+    def memory_needs(self) -> MemoryNeeds:
+        return self._resources.needs
 
     @abstractmethod
     def load(self) -> Loaded:

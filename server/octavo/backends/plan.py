@@ -46,10 +46,25 @@ class Footprint:
 
 
 @dataclass(frozen=True)
+class MemoryNeeds:
+    """The least that a model can be served in, with the cache or context that was asked for."""
+
+    weight_bytes: int
+    working_bytes: int = _WORKING_BYTES
+    cache_bytes: int = 0
+    has_elastic_cache: bool = False  # it would use more
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.working_bytes + self.cache_bytes
+
+
+@dataclass(frozen=True)
 class Resources:
     block_count: int
     max_model_len: int
     draft_cache_bytes: int
+    needs: MemoryNeeds
     reasons: dict[str, str]
 
 
@@ -129,4 +144,6 @@ def plan_resources(
     }
     if host.has_amx:
         reasons["AMX"] = "this CPU has it; the openvino and vllm back ends use it, and cpu does not"
-    return Resources(block_count, max_model_len, cache_bytes - own_bytes, reasons)
+    least_cache = size or max(2 * context_bytes(1), context_bytes(settings.max_model_len or 1))
+    needs = MemoryNeeds(weight_bytes, working_bytes, least_cache, has_elastic_cache=not size)
+    return Resources(block_count, max_model_len, cache_bytes - own_bytes, needs, reasons)

@@ -1,22 +1,25 @@
 """The `octavo` command. Each subcommand imports what it needs, so that all start quickly."""
 
+import contextlib
 import dataclasses
 import functools
+import inspect
 import json
 import logging
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
-from octavo.config.settings import Settings, flag_name, load_settings, read_user_text
-from octavo.config.vllm_flags import hint_for
+from octavo.cli.options import SettingsCommand
+from octavo.config.loading import load_models
+from octavo.config.settings import Settings, read_user_text
 from octavo.diagnostics.errors import OctavoError
-from octavo.diagnostics.logs import configure_logging
+from octavo.diagnostics.logs import about_model, configure_logging
 
 log = logging.getLogger(__name__)
 
@@ -40,91 +43,60 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
-class _Command(click.Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        try:
-            return super().parse_args(ctx, args)
-        except click.NoSuchOption as error:
-            if hint := hint_for(error.option_name):
-                message = f"{error.option_name} is not a setting. {hint}"
-                raise click.UsageError(message, ctx) from None
-            raise
-
-
 def _command(run: Callable[..., None]) -> click.Command:
-    """A subcommand that takes MODEL, --config and a flag for each setting."""
+    """A subcommand whose first parameter is one model's `settings`, or several `models`."""
+    takes_several = "models" in inspect.signature(run).parameters
 
     @functools.wraps(run)
-    def command(config: Path | None, **values: Any) -> None:
-        flags = {name: values.pop(name) for name in Settings.model_fields}
+    def command(config: Path | None, flags: dict[str, object], **values: Any) -> None:
         configure_logging("text")
-        try:
-            settings = load_settings(flags, os.environ, config)
-            configure_logging(settings.log_format)
-            run(settings, **values)
-        except OctavoError as error:
-            log.error("%s", error)
-            sys.exit(1)
+        with _ending_on_errors():
+            models = load_models(flags, os.environ, config)
+            configure_logging(models[0].log_format)
+            if not takes_several and len(models) > 1:
+                raise OctavoError(f"{run.__name__} takes one model. Name it, even with --config.")
+            run(models if takes_several else models[0], **values)
 
-    made = main.command(cls=_Command)(command)
-    made.params.append(click.Argument(["model"], required=False))
-    config_help = "A YAML file of settings. Flags and OCTAVO_* variables win over it."
-    config_type = click.Path(path_type=Path)
-    made.params.append(
-        click.Option(["--config"], type=config_type, envvar="OCTAVO_CONFIG", help=config_help)
-    )
-    for name, field in Settings.model_fields.items():
-        if field.annotation is bool:
-            switch = f"{flag_name(name)}/{flag_name('no_' + name)}"
-            made.params.append(click.Option([switch], default=None, help=field.description))
-        elif name != "model":
-            has_default = isinstance(field.default, str | int | float)
-            text = (
-                f"{field.description} Default: {field.default}."
-                if has_default
-                else field.description
-            )
-            made.params.append(click.Option([flag_name(name)], metavar="VALUE", help=text))
-    return made
+    return main.command(cls=SettingsCommand)(command)
+
+
+@contextlib.contextmanager
+def _ending_on_errors() -> Iterator[None]:
+    try:
+        yield
+    except OctavoError as error:
+        log.error("%s", error)
+        sys.exit(1)
 
 
 @_command
-def serve(settings: Settings) -> None:
-    """Serve MODEL, a Hugging Face id or a folder."""
+def serve(models: list[Settings]) -> None:
+    """Serve MODEL, a Hugging Face id or a folder, or several at one address."""
     for number in signal.SIGTERM, signal.SIGINT:  # until the server has its own handlers
         signal.signal(number, lambda *_: sys.exit(0))
     from octavo.gateway import server
 
-    server.serve([settings])
+    server.serve(models)
 
 
 @_command
-def check(settings: Settings) -> None:
+def check(models: list[Settings]) -> None:
     """Say which back end, formats, threads, memory and tool-call format would be used, and why."""
-    from octavo.backends.choice import choose_backend
-    from octavo.text.prompt import Prompter
-    from octavo.text.template import ChatTemplate, read_template_file
-    from octavo.text.vocabulary import Vocabulary
+    from octavo.cli.check import report
 
-    override = settings.chat_template and read_template_file(settings.chat_template)
-    backend = choose_backend(settings)
-    model, facts = backend.model, {"Model": settings.model, **backend.plan.reasons}
-    templates = model.description.chat_templates
-    if source := override or templates.get("tool_use") or templates.get("default"):
-        template = ChatTemplate(source, model.description.special_tokens, "The chat template")
-        vocabulary = Vocabulary(model.tokenizer_file)
-        facts |= Prompter(template, vocabulary, model.description.eos_token_ids).summary
-    for subject, reason in facts.items():
-        click.echo(f"{subject + ':':<17}{reason}")
+    click.echo(report(models))
 
 
 @_command
-def prepare(settings: Settings) -> None:
+def prepare(models: list[Settings]) -> None:
     """Download, convert and compile MODEL into the cache, so that serving starts quickly."""
+    from octavo.backends.budget import share_memory
     from octavo.backends.choice import choose_backend
 
-    choose_backend(settings).prepare()
-    log.info("%s is ready in %s", settings.model, settings.cache_dir)
+    for settings in share_memory(models, may_download=True):
+        with about_model(settings.log_label):
+            choose_backend(settings).prepare()
+        log.info("%s is ready in %s", settings.model, settings.cache_dir)
 
 
 @_command

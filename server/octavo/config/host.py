@@ -18,9 +18,14 @@ class Host:
     has_amx: bool = False
 
 
-def inspect_host(root: Path = Path("/")) -> Host:
+def inspect_host(root: Path = Path("/"), budget_bytes: int | None = None) -> Host:
     cores = [(_physical_cores(root), "physical cores that this process may use")]
-    memory = [(psutil.virtual_memory().available, "available on the machine")]
+    machine = psutil.virtual_memory()
+    memory = (
+        [(int(budget_bytes), "the memory budget"), (machine.total, "all that the machine has")]
+        if budget_bytes
+        else [(machine.available, "available on the machine")]
+    )
     for folder in _cgroups(root, "cpu"):
         quota = _read(folder / "cpu.max").split() or [
             _read(folder / f"cpu.cfs_{part}_us") for part in ("quota", "period")

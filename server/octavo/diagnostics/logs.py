@@ -6,14 +6,39 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import UTC, datetime
 
+from octavo.diagnostics.errors import OctavoError
+
 _PROGRESS_LINE_S = 20
+
+# Where there are several models, the one that this task or process works for.
+logged_model = ContextVar("logged_model", default="")
+
+
+@contextmanager
+def about_model(name: str) -> Iterator[None]:
+    """Log lines and errors from within say which model they are about, if there is a name."""
+    token = logged_model.set(name)
+    try:
+        yield
+    except OctavoError as error:
+        if not name:
+            raise
+        raise OctavoError(f"{name}: {error}") from error
+    finally:
+        logged_model.reset(token)
+
+
+def _fields(record: logging.LogRecord) -> dict[str, object]:
+    name = logged_model.get()
+    return ({"model": name} if name else {}) | getattr(record, "fields", {})
 
 
 class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        fields = getattr(record, "fields", {})
+        fields = _fields(record)
         pairs = "".join(f" {name}={json.dumps(value)}" for name, value in fields.items())
         return (
             f"{self.formatTime(record, '%H:%M:%S')} {record.levelname:<7} {record.message}{pairs}"
@@ -26,7 +51,7 @@ class _Json(logging.Formatter):
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "message": record.getMessage(),
-            **getattr(record, "fields", {}),
+            **_fields(record),
         }
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)

@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from octavo.diagnostics.errors import ApiError
+from octavo.diagnostics.logs import about_model
 from octavo.gateway.generation import Generation, Job, Piece, Usage
 from octavo.gateway.served_model import ServedModel
 from octavo.gateway.service import Service
@@ -94,7 +95,7 @@ class Exchange(Response):
                     task.cancel()
                 generation.close()
                 if generation.outcomes:
-                    _log_request(scope, generation)
+                    _log_request(scope, generation, deployment.settings.log_label)
 
     async def _reply(
         self, generation: Generation, scope: Scope, receive: Receive, send: Send
@@ -131,7 +132,7 @@ class Exchange(Response):
             yield dialect.last_events(usage)
 
 
-def _log_request(scope: Scope, generation: Generation) -> None:
+def _log_request(scope: Scope, generation: Generation, model: str) -> None:
     usage, first = generation.usage, generation.first_token_at
     fields = {
         "id": scope["state"]["request_id"],
@@ -142,4 +143,5 @@ def _log_request(scope: Scope, generation: Generation) -> None:
         "first_token_s": first and round(first - generation.arrived_at, 3),
         "total_s": round(time.monotonic() - generation.arrived_at, 3),
     }
-    log.info("%s", scope["route"].path, extra={"fields": fields})
+    with about_model(model):
+        log.info("%s", scope["route"].path, extra={"fields": fields})

@@ -7,13 +7,16 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from octavo.config.settings import Settings
-from octavo.diagnostics.errors import ApiError, BadRequest, NotFound, Unavailable
+from octavo.diagnostics.errors import ApiError, BadRequest, NotFound, OctavoError, Unavailable
+from octavo.diagnostics.logs import about_model
 from octavo.gateway.deployment import Deployment
 from octavo.gateway.metrics import Metrics
+from octavo.gateway.planner import plan_together
 from octavo.protocol.messages import Task
 
 log = logging.getLogger(__name__)
 
+_RETRY_S = 60
 _ABILITIES: dict[Task, tuple[str, str]] = {
     "generate": ("generate text", "/v1/chat/completions"),
     "embed": ("make embeddings", "/v1/embeddings"),
@@ -29,6 +32,7 @@ class Service:
         self.hurry = asyncio.Event()  # set by a second signal
         self._url = url
         self._by_name = {name: each for each in self.deployments for name in each.names}
+        self._running: dict[Deployment, asyncio.Task[None]] = {}
         self._text_threads = ThreadPoolExecutor(2, "text")
 
     @property
@@ -72,13 +76,31 @@ class Service:
 
     async def run(self) -> None:
         """Until `stop`. Raises OctavoError when there is no point in going on."""
-        self._running = [asyncio.create_task(each.supervisor.run()) for each in self.deployments]
-        await asyncio.gather(*self._running)
+        planned = await plan_together([each.settings for each in self.deployments])
+        self._running = {
+            each: asyncio.create_task(self._keep_serving(each, settings))
+            for each, settings in zip(self.deployments, planned, strict=True)
+        }
+        await asyncio.gather(*self._running.values())
+
+    async def _keep_serving(self, deployment: Deployment, planned: Settings | None) -> None:
+        """A model that keeps failing does not end the server while another serves."""
+        with about_model(deployment.settings.log_label):
+            while True:
+                try:
+                    return await deployment.supervisor.run(planned)
+                except OctavoError as error:
+                    if self.state not in ("degraded", "draining"):
+                        raise
+                    log.error("%s Trying again in %d s", error, _RETRY_S)
+                await asyncio.sleep(_RETRY_S)
+                planned = None
 
     async def stop(self, running: asyncio.Task[None]) -> None:
         """Ends the task that runs `run`, and every worker."""
-        pairs = zip(self.deployments, self._running, strict=True)
+        pairs = self._running.items()
         await asyncio.gather(*(each.supervisor.stop(task, self.hurry) for each, task in pairs))
+        running.cancel()  # it may still be planning
         await asyncio.wait([running])
 
     async def drain(self) -> None:

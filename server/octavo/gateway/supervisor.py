@@ -85,8 +85,9 @@ class Supervisor:
                 self.abort(request_id)
                 listener.on_failure(error)
 
-    async def run(self) -> None:
+    async def run(self, planned: Settings | None = None) -> None:
         """Until `stop`. Raises OctavoError when there is no point in starting the worker again."""
+        self._settings = planned or self._settings
         crashes = 0
         while True:
             started = time.monotonic()

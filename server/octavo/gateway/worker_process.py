@@ -43,8 +43,10 @@ class WorkerProcess:
 
 
 @contextlib.asynccontextmanager
-async def worker_process(settings: Settings) -> AsyncIterator[WorkerProcess]:
-    """On leaving, the worker and its children are gone, so that their memory or card is free."""
+async def worker_process(*models: Settings) -> AsyncIterator[WorkerProcess]:
+    """On leaving, the worker and its children are gone, so that their memory or card is free.
+
+    Given several models, it only plans."""
     ours, theirs = socket.socketpair()
     with theirs:
         # In a session of its own, Ctrl-C does not reach it, and its children can be found.
@@ -58,7 +60,7 @@ async def worker_process(settings: Settings) -> AsyncIterator[WorkerProcess]:
     worker = WorkerProcess(process.pid, reader, writer)
     try:
         assert process.stdin
-        process.stdin.write(pickle.dumps(settings))
+        process.stdin.write(pickle.dumps(list(models)))
         process.stdin.close()
         yield worker
     finally:

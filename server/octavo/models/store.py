@@ -25,7 +25,7 @@ import xxhash
 
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
-from octavo.diagnostics.logs import configure_logging
+from octavo.diagnostics.logs import configure_logging, logged_model
 from octavo.models.source import Source
 
 log = logging.getLogger(__name__)
@@ -124,7 +124,12 @@ def _seal(draft: Path) -> Path:
 def _build(draft: Path, lock: int, job: object) -> None:
     # The builder shares the lock, so that it keeps others out even if this process is killed.
     command = [sys.executable, "-P", "-m", __name__]
-    done = subprocess.run(command, input=pickle.dumps(job), stdout=subprocess.PIPE, pass_fds=[lock])
+    done = subprocess.run(
+        command,
+        input=pickle.dumps((logged_model.get(), job)),
+        stdout=subprocess.PIPE,
+        pass_fds=[lock],
+    )
     if done.stdout:
         raise pickle.loads(done.stdout)
     if done.returncode:
@@ -136,7 +141,8 @@ def _build(draft: Path, lock: int, job: object) -> None:
 
 def _run_builder() -> None:
     """Reads a job from standard input, and writes a foreseen failure to standard output."""
-    log_format, builder, draft, arguments = pickle.load(sys.stdin.buffer)
+    name, (log_format, builder, draft, arguments) = pickle.load(sys.stdin.buffer)
+    logged_model.set(name)
     configure_logging(log_format)
     with open(os.dup(1), "wb") as failure:
         os.dup2(2, 1)  # libraries print

@@ -106,6 +106,12 @@ class Ready(Struct, tag=True):
     task: Task = "generate"
 
 
+class Planned(Struct, tag=True):
+    """From a worker that was given several models, and loads none."""
+
+    settings: bytes  # pickled: each model's, with its share of the memory
+
+
 class Failed(Struct, tag=True):
     """The worker cannot start, and trying again will not help."""
 
@@ -113,7 +119,7 @@ class Failed(Struct, tag=True):
 
 
 Command = Request | Abort | Stop
-Event = Ready | Failed | Report
+Event = Ready | Planned | Failed | Report
 
 SHUTDOWN_TIMEOUT_S = 60  # for an engine, after Stop or the loss of the gateway
 

@@ -15,10 +15,11 @@ from collections.abc import Iterator
 
 import msgspec
 
+from octavo.backends.budget import share_memory
 from octavo.backends.choice import choose_backend
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
-from octavo.diagnostics.logs import configure_logging
+from octavo.diagnostics.logs import configure_logging, logged_model
 from octavo.engine.interfaces import Engine
 from octavo.protocol import messages
 from octavo.protocol.messages import (
@@ -27,6 +28,7 @@ from octavo.protocol.messages import (
     Delta,
     Event,
     Failed,
+    Planned,
     Ready,
     Report,
     Request,
@@ -149,16 +151,27 @@ def run(settings: Settings, link: Link) -> None:
         log.info("The executor has shut down")
 
 
+def plan(models: list[Settings], link: Link) -> None:
+    try:
+        link.send(Planned(pickle.dumps(share_memory(models, may_download=True))))
+    except OctavoError as error:
+        link.send(Failed(str(error)))
+
+
 def main() -> None:
     for number in signal.SIGTERM, signal.SIGINT:  # the gateway says when to stop
         signal.signal(number, lambda *_: None)
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
-    settings = pickle.load(sys.stdin.buffer)
+    settings, *others = models = pickle.load(sys.stdin.buffer)
     configure_logging(settings.log_format)
     faulthandler.enable()  # names a native crash, and where it happened
     try:
-        run(settings, Link(connection))
+        if others:
+            plan(models, Link(connection))
+        else:
+            logged_model.set(settings.log_label)
+            run(settings, Link(connection))
     except BaseException:  # a panic in a Rust library is no `Exception`
         log.exception("The worker failed")
     _end_process_group()

@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from octavo.backends.base import Backend
-from octavo.backends.plan import Plan, modest_cache_bytes, size_text, wanted_context
+from octavo.backends.plan import MemoryNeeds, Plan, modest_cache_bytes, size_text, wanted_context
 from octavo.config.host import Host
 from octavo.config.settings import Settings, flag_name
 from octavo.diagnostics.errors import OctavoError
@@ -63,6 +63,8 @@ class VllmBackend(Backend):
             for name, value in given.items()
             if value is not None
         }
+        if settings.enforce_eager:
+            self.arguments["enforce_eager"] = True
         self.arguments |= _checked(settings.vllm_args)
         share = settings.gpu_memory_utilization
         if share and self.arguments.setdefault("gpu_memory_utilization", share) != share:
@@ -92,6 +94,11 @@ class VllmBackend(Backend):
                 "Context": f"{context:,} tokens",
             },
         )
+
+    @property
+    def memory_needs(self) -> MemoryNeeds:
+        weight_bytes, size = self.model.source.weight_bytes(), self.settings.kv_cache_size
+        return MemoryNeeds(weight_bytes, _WORKING_BYTES, size or 0, has_elastic_cache=not size)
 
     def prepare(self) -> None:
         open_standard_folder(self.settings, self.model)
