@@ -12,7 +12,7 @@ GPU_MEMORY_HINT = "Use --kv-cache-size, such as 2GiB."
 _ALWAYS_ON = "Drop it: this is always on."
 _PASS_THROUGH = "On the hpu and vllm back ends, pass it in --vllm-args."
 _IN_REQUESTS = "Send it in requests. Their defaults are the model's generation_config.json."
-_NO_LORA = "Octavo takes no adapter for a request. Merge it into the model."
+_NO_LORA = "Octavo takes no adapter for a request. Give the adapter's folder as the model."
 _TEXT_ONLY = "Octavo takes text only: no images or audio."
 
 

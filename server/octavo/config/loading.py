@@ -128,7 +128,8 @@ class _Reader:
 
     def layer(self, given: _Layer) -> _Layer:
         """Under the settings' own names, with other servers' translated."""
-        own, translated = {}, {}
+        own: _Layer = {}
+        translated: _Layer = {}
         for spelling, (value, origin) in given.items():
             name = spelling.replace("-", "_")
             if name in Settings.model_fields or name == "models":

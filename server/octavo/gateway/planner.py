@@ -15,7 +15,7 @@ async def plan_together(models: list[Settings]) -> list[Settings]:
         return models
     async with worker_process(*models) as worker:
         watchdog = asyncio.create_task(wait_for_failed_start(worker.pid, models[0]))
-        watchdog.add_done_callback(lambda task: task.cancelled() or worker.kill())
+        watchdog.add_done_callback(lambda task: None if task.cancelled() else worker.kill())
         try:
             async for event in worker.events():
                 match event:
