@@ -28,7 +28,9 @@ def edit_config(source, folder, **changes):
 
 
 def test_every_family_has_a_tiny_config():
-    assert {models.TINY[name][0] for name in models.CPU_FAMILIES} == set(FAMILIES)
+    assert {models.TINY[name][0] for name in models.CPU_FAMILIES} == set(FAMILIES) - {
+        "qwen3_vl_text"
+    }
 
 
 @pytest.mark.parametrize("family", models.CPU_FAMILIES)

@@ -52,6 +52,15 @@ _EXPERTS = _GATED | {"head_dim": 64, "moe_intermediate_size": 100}
 _SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
 _LINEAR = {"rope_type": "linear", "rope_theta": 1e5, "factor": 4.0}
 _MIXED = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
+_YARN = _SCALED | {"rope_type": "yarn"}
+_GEMMA4 = _GATED | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 40,
+    "head_dim": 64,
+    "global_head_dim": 128,
+    "final_logit_softcapping": 4.0,
+}
 TINY = {
     "llama": ("llama", _GATED | {"head_dim": 64, "tie_word_embeddings": True}),
     "llama2": ("llama", {"intermediate_size": 128, "attention_bias": True, "mlp_bias": True}),
@@ -124,13 +133,57 @@ TINY = {
         | {"num_experts": 5, "num_experts_per_tok": 2, "shared_expert_intermediate_size": 90}
         | {"num_hidden_layers": 3, "mlp_only_layers": [1]},
     ),
+    "phi3_longrope": (
+        "phi3",
+        _GATED
+        | {"hidden_size": 256, "original_max_position_embeddings": 128}
+        | {
+            "rope_parameters": {
+                "rope_type": "longrope",
+                "rope_theta": 1e4,
+                "short_factor": np.linspace(1, 1.5, 32).tolist(),
+                "long_factor": np.linspace(1.2, 8, 32).tolist(),
+            }
+        },
+    ),
+    "ministral3": (
+        "ministral3",
+        _GATED | {"head_dim": 64, "rope_parameters": _YARN | {"llama_4_scaling_beta": 0.3}},
+    ),
+    "smollm3": ("smollm3", _GATED | {"no_rope_layer_interval": 2}),
+    "olmo2": ("olmo2", _GATED | {"hidden_size": 256}),
+    "gpt_oss": (
+        "gpt_oss",
+        _GATED
+        | _MIXED
+        | {"head_dim": 64, "num_local_experts": 6, "num_experts_per_tok": 2}
+        | {"rope_parameters": _YARN | {"truncate": False}},
+    ),
+    "gemma4": (
+        "gemma4_text",
+        _GEMMA4
+        | {"hidden_size_per_layer_input": 40, "vocab_size_per_layer_input": VOCAB}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    ),
+    "gemma4_moe": (
+        "gemma4_text",
+        _GEMMA4
+        | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True}
+        | {"num_global_key_value_heads": 1, "enable_moe_block": True, "moe_intermediate_size": 100}
+        | {"num_experts": 6, "top_k_experts": 2},
+    ),
+    "gemma4_unified": ("gemma4_unified_text", _GEMMA4 | {"attention_k_eq_v": True}),
     "gemma": ("gemma", _GATED | {"head_dim": 32}),
     "glm": ("glm", _GATED | {"head_dim": 32}),
     "gpt_neo": ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 40}),
     "opt": ("opt", {"ffn_dim": 256, "word_embed_proj_dim": 128}),
     "gptj": ("gptj", {"rotary_dim": 16}),
 }
-MOE_FAMILIES = [name for name, (_, fields) in TINY.items() if "num_experts_per_tok" in fields]
+MOE_FAMILIES = [
+    name
+    for name, (_, fields) in TINY.items()
+    if {"num_experts_per_tok", "top_k_experts"} & fields.keys()
+]
 CPU_FAMILIES = [name for name in TINY if name not in ("gemma", "glm", "gpt_neo", "opt", "gptj")]
 
 
@@ -156,14 +209,17 @@ def _rule_out_ties(model):
     count = getattr(config, "num_experts", None) or config.num_local_experts
     levels = torch.linspace(-2, 2, count).bfloat16().float()
     for name, parameter in model.named_parameters():
-        if "embed_tokens" in name:
+        if "embed" in name:
             parameter[:, :count] = levels[torch.rand(len(parameter), count).argsort()]
-        elif re.search(r"mlp\.gate\.|router", name):
+        elif re.search(r"(\.gate|router(\.proj)?)\.weight", name):
             parameter[:] = torch.eye(count, config.hidden_size)[torch.randperm(count)]
-        elif re.search("o_proj|down_proj|output_linear", name):
-            parameter[..., :count, :] = 0
-        elif "post_attention_layernorm" in name:
-            parameter[:count] = 1
+        elif re.search(r"(o_proj|down_proj|router)[._]bias", name):
+            parameter[..., :count] = 0
+        elif re.search("o_proj|out_proj|down_proj|output_linear|w2", name):
+            is_transposed = config.model_type == "gpt_oss" and "experts" in name
+            (parameter.mT if is_transposed else parameter)[..., :count, :] = 0
+        elif re.search(r"post_attention_layernorm|ffn_norm|router\.scale|\d\.norm", name):
+            parameter[:count] = parameter[0].item()
 
 
 def build(name, has_ties=False, **changes):
@@ -172,12 +228,14 @@ def build(name, has_ties=False, **changes):
     config = transformers.AutoConfig.for_model(model_type, **_COMMON | fields | changes)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
-    for parameter in model.parameters():
-        if parameter.ndim == 1:
-            parameter += 0.2 * torch.randn_like(parameter)
+    for key, tensor in model.state_dict().items():
+        if tensor.ndim == 1:
+            tensor += 0.2 * torch.randn_like(tensor)
         else:
-            parameter.normal_(0, parameter.shape[-1] ** -0.5)
-        parameter.copy_(parameter.bfloat16())
+            tensor.normal_(0, tensor.shape[-1] ** -0.5)
+        if config.model_type.startswith("gemma4") and "q_norm" in key:
+            tensor *= len(tensor) ** -0.5  # its scores have no other scale
+        tensor.copy_(tensor.bfloat16())
     if name in MOE_FAMILIES and not has_ties:
         _rule_out_ties(model)
     return model

@@ -6,7 +6,18 @@ from typing import Any
 
 from octavo.diagnostics.errors import UnsupportedModel
 from octavo.models.rope import read_rope
-from octavo.models.spec import Activation, Attention, Layer, Linear, LmHead, Mlp, RmsNorm
+from octavo.models.spec import (
+    Activation,
+    Attention,
+    Block,
+    Layer,
+    Linear,
+    LmHead,
+    Mlp,
+    Module,
+    Moe,
+    RmsNorm,
+)
 
 Config = dict[str, Any]
 
@@ -15,6 +26,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "swish": "silu",
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
+    "relu2": "relu2",
 }
 
 
@@ -48,6 +60,13 @@ def rms_norm(config: Config, name: str, offset: float = 0) -> RmsNorm:
     return RmsNorm(name, config["rms_norm_eps"], offset)
 
 
+def llama_layer(config: Config, name: str, mixer: Module, ffn: Module, offset: float = 0) -> Layer:
+    return (
+        Block(rms_norm(config, f"{name}.input_layernorm", offset), mixer),
+        Block(rms_norm(config, f"{name}.post_attention_layernorm", offset), ffn),
+    )
+
+
 def qk_norms(config: Config, name: str, offset: float = 0) -> tuple[RmsNorm, RmsNorm]:
     return rms_norm(config, f"{name}.q_norm", offset), rms_norm(config, f"{name}.k_norm", offset)
 
@@ -65,16 +84,18 @@ def attention(
     """Llama's, with `changes` to its fields."""
     hidden, heads = config["hidden_size"], config["num_attention_heads"]
     kv_heads, size = config["num_key_value_heads"], config.get("head_dim") or hidden // heads
-    rope = config["rope_parameters"]
-    if config.get("layer_types"):  # each type may have its own
-        rope = rope.get(config["layer_types"][layer], rope)
+    if "rope" not in changes:
+        rope = config["rope_parameters"]
+        if config.get("layer_types"):  # each type may have its own
+            rope = rope.get(config["layer_types"][layer], rope)
+        changes["rope"] = read_rope(rope, size, partial_rope, config)
     usual = Attention(
         linear(name, hidden, q_proj=heads * size, k_proj=kv_heads * size, v_proj=kv_heads * size),
         linear(name, heads * size, o_proj=hidden),
         heads,
         kv_heads,
         size,
-        read_rope(rope, size, partial_rope),
+        changes["rope"],
         scale=size**-0.5,
     )
     return replace(usual, **changes)
@@ -97,6 +118,28 @@ def mlp(
         linear(name, hidden, gate_proj=size, up_proj=size),
         linear(name, size, down_proj=hidden),
         activation(config, activation_key),
+    )
+
+
+def qwen_ffn(config: Config, name: str, layer: int) -> Mlp | Moe:
+    """Qwen's experts, beside a gated one that all tokens share if the config gives its size."""
+    experts = config.get("num_experts") or config.get("num_local_experts")
+    is_sparse = (layer + 1) % config.get("decoder_sparse_step", 1) == 0
+    if not (experts and is_sparse) or layer in (config.get("mlp_only_layers") or ()):
+        return mlp(config, name)
+    hidden, shared_key = config["hidden_size"], "shared_expert_intermediate_size"
+    expert = mlp(config, f"{name}.experts.{{expert}}", "moe_intermediate_size")
+    moe = Moe(
+        linear(name, hidden, gate=experts),
+        config["num_experts_per_tok"],
+        renormalize=config.get("norm_topk_prob", True),
+        expert=or_stacked(expert, f"{name}.experts"),
+    )
+    if not config.get(shared_key):
+        return moe
+    shared = mlp(config, f"{name}.shared_expert", shared_key)
+    return replace(
+        moe, shared_expert=shared, shared_gate=linear(name, hidden, shared_expert_gate=1)
     )
 
 

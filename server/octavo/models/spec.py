@@ -5,7 +5,8 @@ from typing import Literal
 
 from octavo.models.rope import Rope
 
-Activation = Literal["silu", "gelu_tanh"]
+# "clamped_silu" is gpt-oss's: it also clamps the gate's other factor, and adds one to it.
+Activation = Literal["silu", "gelu_tanh", "relu2", "clamped_silu"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Linear:
     parts: tuple[tuple[str, int], ...]  # each module's name and outputs; they are concatenated
     inputs: int
     otherwise: "Linear | None" = None
+    is_transposed: bool = False  # stored as [inputs, outputs]
 
     @property
     def outputs(self) -> int:
@@ -29,9 +31,10 @@ class Linear:
 
 @dataclass(frozen=True)
 class RmsNorm:
-    name: str
+    name: str | None  # None if it has no weights
     epsilon: float
     offset: float = 0  # added to the stored weights
+    scale: float = 1  # which then multiplies them
 
 
 @dataclass(frozen=True)
@@ -46,20 +49,54 @@ class Attention:
     window: int | None = None  # tokens that a query sees, itself included
     soft_cap: float | None = None
     qk_norms: tuple[RmsNorm, RmsNorm] | None = None  # of each query head and each key head
+    norms_span_heads: bool = False  # or else one norm covers all queries, and one all keys
+    value_norm: RmsNorm | None = None  # of each head; only beside `qk_norms`
+    has_gate: bool = False  # each query head is followed by one whose sigmoid weighs its output
+    sinks: str | None = None  # a score for each head, which joins the softmax with no value
+    kv_name: str | None = None  # under which layers share their keys and values
+    reuses_kv: bool = False  # those of an earlier layer, so `qkv` makes only queries
 
 
 @dataclass(frozen=True)
 class Mlp:
-    """down(activation(gate(x)) * up(x))"""
+    """down(activation(gate(x)) * up(x)) or, unless `gated`, down(activation(up(x)))"""
 
     gate_up: Linear
     down: Linear
     activation: Activation
+    gated: bool = True
+    is_interleaved: bool = False  # the gate's outputs and up's alternate
+
+
+@dataclass(frozen=True)
+class LayerInput:
+    """Gemma's per-layer embeddings: an MLP whose second factor depends only on the token.
+
+    That factor is norm(projection(embedding[token])) + table[token] * table_scale.
+    """
+
+    mlp: Mlp
+    embedding: Linear
+    projection: Linear  # this and the table serve all layers, side by side
+    norm: RmsNorm
+    table: Linear
+    table_scale: float
+    layer: int
+
+
+@dataclass(frozen=True)
+class MoeNorms:
+    """For a shared expert that stands apart from the others, and alone reads the block's norm."""
+
+    router_input: RmsNorm
+    expert_input: RmsNorm
+    shared_output: RmsNorm
+    expert_output: RmsNorm
 
 
 @dataclass(frozen=True)
 class Moe:
-    """A mixture of experts. Each token takes the `top_k` of a softmax over `router`."""
+    """A mixture of experts. Each token takes the `top_k` by the scores of `router`."""
 
     router: Linear
     top_k: int
@@ -67,6 +104,11 @@ class Moe:
     expert: Mlp
     shared_expert: Mlp | None = None  # which every token takes
     shared_gate: Linear | None = None  # one output, whose sigmoid weighs the shared expert
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    selection_bias: str | None = None  # added to the scores for choosing, but not for weighing
+    scale: float = 1  # of the chosen experts' weights
+    expert_scales: str | None = None  # and a factor for each expert
+    norms: MoeNorms | None = None
 
     @property
     def experts(self) -> int:
@@ -79,17 +121,18 @@ class LmHead:
     soft_cap: float | None = None
 
 
-Module = Attention | Mlp | Moe | LmHead
+Module = Attention | Mlp | LayerInput | Moe | LmHead
 
 
 @dataclass(frozen=True)
 class Block:
     """post_norm(scale * module(norm(x))): added to x, or else the model's output."""
 
-    norm: RmsNorm
+    norm: RmsNorm | None
     module: Module
     scale: float = 1
     post_norm: RmsNorm | None = None
+    sum_scale: str | None = None  # a tensor of one value, which multiplies the sum with x
 
 
 Layer = tuple[Block, ...]  # at most one block of each kind
@@ -101,6 +144,7 @@ class ModelSpec:
     layers: tuple[Layer, ...]
     head: Block
     embedding_scale: float = 1
+    unused: tuple[str, ...] = ()  # modules that a checkpoint may hold to no purpose
 
     @property
     def vocab_size(self) -> int:

@@ -102,7 +102,9 @@ def emit_absolute(b: Builder, x: Value) -> Value:
     return viewed(b, b.and_(bits, filled(bits, 0x7FFFFFFF)), F32)
 
 
-maximum = primitive(vector, vector, vector)(emit_maximum)
+maximum = primitive(vector, vector, vector)(emit_maximum)  # with a NaN, these give the second
+minimum = primitive(vector, vector, vector)(emit_minimum)
+add_product = primitive(vector, vector, vector, vector)(multiply_add)  # x * y + z
 absolute = primitive(vector, vector)(emit_absolute)
 
 

@@ -101,7 +101,8 @@ class AccuracyCheck:
     ) -> Array:
         cache_format = variant.cache_format if stage in variant.cache else "bf16"
         matrices = loaded[stage in variant.weights]
-        outputs = self._runner.run(self._spec.stages[stage], matrices, cache_format, residual)
+        blocks = self._spec.stages[stage]
+        outputs = self._runner.run(blocks, matrices, cache_format, residual, stream=variant)
         return outputs[:, : self._spec.vocab_size] if stage == self._head else outputs
 
 

@@ -3,13 +3,13 @@
 import logging
 
 from octavo.backends.cpu.cache_layout import CacheLayout
-from octavo.backends.cpu.convert import recipes
 from octavo.backends.cpu.entry import AUTO_CACHES, Measurements, open_entry
 from octavo.backends.cpu.executor import CpuExecutor
 from octavo.backends.cpu.kernel_checks import checks_for
 from octavo.backends.cpu.kernels.pages import BLOCK_TOKENS, CACHE_FORMATS
 from octavo.backends.cpu.kernels.projection import BAND_ROWS
 from octavo.backends.cpu.program import Workspace
+from octavo.backends.cpu.recipes import recipes
 from octavo.backends.paged import Loaded, PagedBackend
 from octavo.backends.plan import Plan, Resources
 from octavo.config.host import Host
@@ -40,7 +40,7 @@ class CpuBackend(PagedBackend):
             raise UnsupportedModel("the model is OpenVINO IR")
         if not model.description.is_known_to_transformers:  # so its config has no defaults
             raise UnsupportedModel(f"transformers has no {model.description.config['model_type']}")
-        self._spec = spec = read_spec(model.description.config)
+        self._spec = spec = read_spec(model.description.config, settings.max_model_len)
         read_decoder(model.description.config)
         weights, cache = settings.weights, settings.kv_cache_dtype
         self._reads = self._weight_reads(2 if weights == "bf16" else 1)

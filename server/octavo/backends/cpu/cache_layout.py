@@ -28,7 +28,9 @@ class CacheLayout:
             for block in layer
             if isinstance(block.module, Attention)
         }
-        grouped = _group({index: spec.window for index, spec in attention.items()})
+        grouped = _group(
+            {index: spec.window for index, spec in attention.items() if not spec.reuses_kv}
+        )
         self.groups: tuple[CacheGroup, ...] = tuple(
             Window(window) if window else Full() for window, _ in grouped
         )
@@ -43,6 +45,10 @@ class CacheLayout:
                 self._places[index] = number, offset, (code, heads, groups, size)
                 offset += heads * size
             self.block_bytes = max(self.block_bytes, offset)
+        sources = {spec.kv_name: n for n, spec in attention.items() if not spec.reuses_kv}
+        for index, spec in attention.items():
+            if spec.reuses_kv and spec.kv_name in sources:
+                self._places[index] = self._places[sources[spec.kv_name]]
         self.token_bytes = len(self.groups) * self.block_bytes // BLOCK_TOKENS
         shapes = {shape for _, _, shape in self._places.values()}
         self._is_mixed = len(self.groups) > 1 and len(shapes) > 1

@@ -19,8 +19,10 @@ _MODELS = _HERE.parents[1] / "models"
 # What decides the stored bytes. Kernels do not: they are cached apart.
 _MADE_BY = [
     *(_HERE / f"{name}.py" for name in ("accuracy", "convert", "entry", "panels", "prepare")),
-    *(_HERE / f"{name}.py" for name in ("quantize", "weights")),
+    *(_HERE / f"{name}.py" for name in ("quantize", "weights", "recipes", "orders")),
+    _HERE / "layer_inputs.py",
     _MODELS / "builders.py",
+    *_MODELS.glob("families/*.py"),
     *_MODELS.glob("formats/*.py"),
     *_HERE.parents[1].glob("quality/texts/*.*"),
 ]
@@ -38,8 +40,7 @@ def open_entry(
     settings: Settings, model: Model, spec: ModelSpec, threads: int
 ) -> tuple[Weights, Measurements]:
     weights = settings.weights
-    family = _MODELS / "families" / f"{model.description.config['model_type']}.py"
-    key = weights, _PANEL_FORMAT, code_digest([*_MADE_BY, family])
+    key = weights, _PANEL_FORMAT, code_digest(_MADE_BY)
     builder = "octavo.backends.cpu.prepare:build"
     job = model, weights, threads, settings.cache_dir
     folder = ensure_entry(settings, model.source, f"cpu-{weights}", key, builder, *job)

@@ -5,15 +5,17 @@ Only entries that a check has run can be used, so a new op needs a block here.
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 
-from octavo.backends.cpu.convert import convert, recipes
+from octavo.backends.cpu.convert import convert
 from octavo.backends.cpu.kernels.pages import BLOCK_TOKENS, CACHE_FORMATS
 from octavo.backends.cpu.layer_runner import LayerRunner
 from octavo.backends.cpu.panels import widen_bfloat16
 from octavo.backends.cpu.program import Workspace
 from octavo.backends.cpu.quantize import quantize
+from octavo.backends.cpu.recipes import recipes
 from octavo.backends.cpu.reference import PlainModel
 from octavo.engine.interfaces import Batch, Chunk
 from octavo.models.formats.tensors import Array
@@ -43,8 +45,12 @@ _CACHE_ERROR = {"bf16": 0.0, "int8": 0.018, "fp8_e4m3": 0.075, "fp8_e5m2": 0.19}
 
 
 def checks_for(spec: ModelSpec) -> list[Check]:
-    has_experts = any(isinstance(module, Moe) for module in spec.modules)
-    return [check_dense, check_experts] if has_experts else [check_dense]
+    checks: list[Check] = [check_dense]
+    if any(isinstance(module, Moe) for module in spec.modules):
+        checks.append(check_experts)
+    if any(isinstance(module, Attention) and module.norms_span_heads for module in spec.modules):
+        checks.append(check_norms_across_heads)
+    return checks
 
 
 def check_dense(kernels: Kernels) -> None:
@@ -56,6 +62,8 @@ def check_dense(kernels: Kernels) -> None:
     )
     model.check("the MLP", model.block(model.mlp("mlp")))
     model.check("the GELU MLP", model.block(model.mlp("gelu", "gelu_tanh"), is_varied=True))
+    model.check("the clamped MLP", model.block(model.mlp("clamped", "clamped_silu")))
+    model.check("the MLP with no gate", model.block(model.mlp("plain", "relu2")))
     model.check("the LM head", model.block(LmHead(model.linear("head", 320, _HIDDEN), 3.0)))
 
 
@@ -66,6 +74,15 @@ def check_experts(kernels: Kernels) -> None:
     many = Moe(model.router("many", 70), 5, False, model.mlp("b{expert}", experts=70), *shared)
     model.check("a few experts", model.block(few))
     model.check("many experts", model.block(many))
+    ungated = model.mlp("c{expert}", "relu2", experts=4)
+    model.check("a sigmoid router", model.block(replace(few, expert=ungated, scoring="sigmoid")))
+
+
+def check_norms_across_heads(kernels: Kernels) -> None:
+    model = _RandomModel(kernels)
+    norms = model.norm("q", 4 * 64), model.norm("k", 2 * 64)
+    attention = replace(model.attention(4, 2, 64), qk_norms=norms, norms_span_heads=True)
+    model.check("attention with norms across heads", Block(None, attention))
 
 
 class _RandomModel:
@@ -101,15 +118,27 @@ class _RandomModel:
         return RmsNorm(name, 1e-5, offset=1)
 
     def mlp(self, name: str, activation: Activation = "silu", experts: int = 1) -> Mlp:
-        gate_up = self.linear(f"{name}.gate_up", 256, _HIDDEN, experts)
-        return Mlp(gate_up, self.linear(f"{name}.down", _HIDDEN, 128, experts), activation)
+        gated = activation != "relu2"
+        gate_up = self.linear(f"{name}.gate_up", 256 if gated else 128, _HIDDEN, experts)
+        return Mlp(gate_up, self.linear(f"{name}.down", _HIDDEN, 128, experts), activation, gated)
 
     def attention(self, heads: int, kv_heads: int, size: int, is_varied: bool = False) -> Attention:
-        qkv = self.linear(f"qkv{size}", (heads + 2 * kv_heads) * size, _HIDDEN)
+        qkv = self.linear(f"qkv{size}", ((1 + is_varied) * heads + 2 * kv_heads) * size, _HIDDEN)
         output = self.linear(f"output{size}", _HIDDEN, heads * size)
         rope = Rope(tuple(1e4 ** -np.linspace(0, 1, size // 2)))
-        extras = (300, 4.0, (self.norm("q", size), self.norm("k", size))) if is_varied else ()
-        return Attention(qkv, output, heads, kv_heads, size, rope, size**-0.5, *extras)
+        plain = Attention(qkv, output, heads, kv_heads, size, rope, size**-0.5)
+        if not is_varied:
+            return plain
+        self._tensors["sinks"] = self._normal(2, heads)
+        return replace(
+            plain,
+            window=300,
+            soft_cap=4.0,
+            qk_norms=(self.norm("q", size), self.norm("k", size)),
+            value_norm=RmsNorm(None, 1e-5),
+            has_gate=True,
+            sinks="sinks",
+        )
 
     def block(self, module: Module, is_varied: bool = False) -> Block:
         norm = self.norm("before", _HIDDEN, spread=0 if isinstance(module, Moe) else 0.2)

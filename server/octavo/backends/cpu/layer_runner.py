@@ -1,17 +1,19 @@
 """Runs one layer at a time on a few whole sequences, for preparing a model and checking kernels."""
 
+from collections.abc import Hashable
+
 import numpy as np
 
 from octavo.backends.cpu.cache_layout import CacheLayout
 from octavo.backends.cpu.kernels.layout import Matrix
-from octavo.backends.cpu.kernels.pages import BLOCK_TOKENS
+from octavo.backends.cpu.kernels.pages import BLOCK_TOKENS, Pages
 from octavo.backends.cpu.lower import Lowered, Stage
 from octavo.backends.cpu.panels import widen_bfloat16
 from octavo.backends.cpu.program import Workspace
 from octavo.backends.cpu.weights import Matrices
 from octavo.engine.interfaces import Batch, Chunk
 from octavo.models.formats.tensors import Array
-from octavo.models.spec import Layer
+from octavo.models.spec import Attention, Layer
 from octavo.simd.vector import LANES
 
 
@@ -25,6 +27,7 @@ class LayerRunner:
     ) -> None:
         """`wanted` has each sequence's positions that get logits, if not all do."""
         self._workspace, self._hidden_size = workspace, hidden_size
+        self._shared: dict[tuple[Hashable, str], Pages] = {}
         chunks, self._block_count = [], 0
         for number, tokens in enumerate(sequences):
             blocks = self._block_count + np.arange(-(-len(tokens) // BLOCK_TOKENS))
@@ -34,18 +37,34 @@ class LayerRunner:
             self._block_count += len(blocks)
         self.batch = Batch.of(chunks, BLOCK_TOKENS)
 
-    def run(self, layer: Layer, matrices: Matrices, cache_format: str, residual: Array) -> Array:
-        """The residual after it or, for the head, logits in a buffer that is used again."""
-        lowered = self.lower(layer, matrices, cache_format)
+    def run(
+        self,
+        layer: Layer,
+        matrices: Matrices,
+        cache_format: str,
+        residual: Array,
+        stream: Hashable = None,
+    ) -> Array:
+        """The residual after it or, for the head, logits in a buffer that is used again.
+
+        A layer that reuses keys and values gets those that the same `stream` left.
+        """
+        lowered = self.lower(layer, matrices, cache_format, stream)
         outputs = lowered.run(self.batch, residual)
         return outputs if lowered.has_head else outputs.copy()
 
-    def lower(self, layer: Layer, matrices: Matrices, cache_format: str) -> Lowered:
+    def lower(
+        self, layer: Layer, matrices: Matrices, cache_format: str, stream: Hashable = None
+    ) -> Lowered:
         layout = CacheLayout([layer], [cache_format])
         shape = self._block_count, layout.block_bytes
-        blocks = self._workspace.buffer(cache_format, *shape, dtype=np.uint8)
-        stage = Stage(layer, matrices, layout.pages(blocks, 0))
-        return Lowered(self._workspace, self._hidden_size, [stage])
+        pages = layout.pages(self._workspace.buffer(cache_format, *shape, dtype=np.uint8), 0)
+        for module in (block.module for block in layer):
+            if isinstance(module, Attention) and module.kv_name:
+                if own := layout.pages(layout.allocate(self._block_count), 0):
+                    self._shared[stream, module.kv_name] = own
+                pages = self._shared[stream, module.kv_name]
+        return Lowered(self._workspace, self._hidden_size, [Stage(layer, matrices, pages)])
 
     def last_input(self, role: str, matrix: Matrix) -> Array:
         """What that bfloat16 matrix was given in the workspace's last run: [tokens, channels]."""

@@ -1,7 +1,9 @@
 """From a model's spec and weights to ops."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from octavo.backends.cpu.kernels.layout import (
     ALL_ROWS,
@@ -16,13 +18,13 @@ from octavo.backends.cpu.ops.attention import add_attention
 from octavo.backends.cpu.ops.experts import add_experts
 from octavo.backends.cpu.ops.gate import PAIR, add_gate
 from octavo.backends.cpu.ops.linear import add_linear
-from octavo.backends.cpu.ops.norm import Branch, add_norm
+from octavo.backends.cpu.ops.norm import Branch, Term, add_norm
 from octavo.backends.cpu.ops.qkv import add_qkv
 from octavo.backends.cpu.ops.route import add_route
 from octavo.backends.cpu.program import Program, Workspace
 from octavo.engine.interfaces import Batch
 from octavo.models.formats.tensors import Array
-from octavo.models.spec import Attention, Block, Layer, LmHead, Mlp, Moe
+from octavo.models.spec import Attention, Block, Layer, LayerInput, LmHead, Mlp, Moe, RmsNorm
 from octavo.simd.vector import LANES
 
 
@@ -31,7 +33,7 @@ class Stage:
     """A layer or the head, ready to run."""
 
     blocks: Layer
-    matrices: Mapping[str, Matrix]  # by role, as `convert` names them
+    matrices: Mapping[str, Matrix]  # by role, as `recipes` names them
     pages: Pages | None
 
 
@@ -45,13 +47,14 @@ class Lowered:
         )
         self._branch = Branch()
         self.has_head = isinstance(stages[-1].blocks[-1].module, LmHead)
-        for index, stage in enumerate(stages):
-            # Past the last layer's keys and values, only rows with logits matter.
-            is_last_layer = self.has_head and index == len(stages) - 2
-            for block in stage.blocks:
-                self._outputs = self._add(block, stage, NEEDED_ROWS if is_last_layer else ALL_ROWS)
+        blocks = [(block, stage) for stage in stages for block in stage.blocks]
+        # Past what the cache keeps of a row, only rows with logits matter.
+        last_cached = max((n for n, (b, _) in enumerate(blocks) if _is_cached(b)), default=0)
+        for index, (block, stage) in enumerate(blocks):
+            rows = NEEDED_ROWS if self.has_head and index >= last_cached else ALL_ROWS
+            self._outputs = self._add(block, stage, rows)
         if not self.has_head:
-            self._norm(0, [])
+            self._norm(None, [])
             self._outputs = self._residual
 
     def run(self, batch: Batch, residual: Array) -> Array:
@@ -64,47 +67,69 @@ class Lowered:
         return outputs[: len(batch.logit_rows) if self.has_head else rows]
 
     def _add(self, block: Block, stage: Stage, rows: int) -> Array:
-        program, epsilon = self._program, block.norm.epsilon
+        program, norm, terms = self._program, block.norm, []
 
         def projection(
             role: str, selection: int = rows, width: int = 1, copies: int = 1
         ) -> Projection:
             return program.projection(role, stage.matrices[role], selection, width, copies)
 
-        def mlp(spec: Mlp, gate_up: Projection, down: Projection) -> Array:
-            add_gate(program, gate_up, down, spec.activation)
+        def gate_up_of(spec: Mlp, prefix: str = "") -> Projection:
+            return projection(f"{prefix}gate_up", width=PAIR if spec.gated else 1)
+
+        def mlp(spec: Mlp, gate_up: Projection, down: Projection, by_token: bool = False) -> Array:
+            add_gate(program, gate_up, down, spec.activation, by_token)
             return add_linear(program, down, "branch")
 
         match block.module:
             case Attention() as spec:
                 assert stage.pages
-                qkv, last = projection("qkv", ALL_ROWS, stage.pages.groups), projection("output")
-                self._norm(epsilon, [qkv])
-                queries = add_qkv(program, spec, qkv, stage.pages)
-                add_attention(program, spec, queries, stage.pages, last)
+                qkv = projection("qkv", rows if spec.reuses_kv else ALL_ROWS, stage.pages.groups)
+                self._norm(norm, [qkv])
+                heads = add_qkv(program, spec, qkv, stage.pages)
+                add_attention(program, spec, heads, last := projection("output"))
                 outputs = add_linear(program, last, "branch")
             case Mlp() as spec:
-                self._norm(epsilon, [gate_up := projection("gate_up", width=PAIR)])
+                self._norm(norm, [gate_up := gate_up_of(spec)])
                 outputs = mlp(spec, gate_up, last := projection("down"))
+            case LayerInput() as spec:
+                self._norm(norm, [gate_up := gate_up_of(spec.mlp, "layer_input.")])
+                last = projection("layer_input.down")
+                outputs = mlp(spec.mlp, gate_up, last, by_token=True)
             case Moe() as spec:
-                router, gate_up = projection("router"), projection("experts.gate_up", width=PAIR)
-                shared = [projection("gate_up", width=PAIR)] if spec.shared_expert else []
-                self._norm(epsilon, [router, gate_up, *shared])
+                router, gate_up = projection("router"), gate_up_of(spec.expert, "experts.")
+                shared = [gate_up_of(spec.shared_expert)] if spec.shared_expert else []
+                self._norm(norm, [router, gate_up, *shared])
                 logits = add_linear(program, router, "router logits")
-                routing = add_route(program, spec, logits, rows)
+                routing = add_route(program, spec, router.matrix, logits, rows)
                 common = None
                 if spec.shared_expert:
                     common = mlp(spec.shared_expert, shared[0], projection("down"))
                 last = projection("experts.down", copies=spec.top_k)
+                joined = None if spec.norms else common
                 outputs = add_experts(
-                    program, routing, gate_up, last, spec.expert.activation, common
+                    program, routing, gate_up, last, spec.expert.activation, joined
                 )
+                if apart := spec.norms:
+                    terms = [
+                        Term(outputs, gate_up.matrix.constants, apart.expert_output.epsilon),
+                        Term(common, shared[0].matrix.constants, apart.shared_output.epsilon),
+                    ]
             case LmHead() as spec:
-                self._norm(epsilon, [last := projection("lm_head", LOGIT_ROWS)])
+                self._norm(norm, [last := projection("lm_head", LOGIT_ROWS)])
                 outputs = add_linear(program, last, "logits", spec.soft_cap)
         post_epsilon = block.post_norm.epsilon if block.post_norm else 0
-        self._branch = Branch(outputs, last.matrix.norm_weights, post_epsilon)
+        self._branch = Branch(Term(outputs, last.matrix.norm_weights, post_epsilon), *terms)
+        if block.sum_scale:
+            self._branch = replace(
+                self._branch, sum_scale=last.matrix.constants.view(np.float32)[0]
+            )
         return outputs
 
-    def _norm(self, epsilon: float, targets: list[Projection]) -> None:
+    def _norm(self, norm: RmsNorm | None, targets: list[Projection]) -> None:
+        epsilon = norm.epsilon if norm else None
         add_norm(self._program, self._residual, self._branch, self._size, epsilon, targets)
+
+
+def _is_cached(block: Block) -> bool:
+    return isinstance(block.module, Attention) and not block.module.reuses_kv

@@ -9,13 +9,14 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from octavo.backends.cpu.accuracy import AccuracyCheck, Variant
-from octavo.backends.cpu.convert import convert, embedding_rows, recipes
+from octavo.backends.cpu.convert import convert, embedding_rows
 from octavo.backends.cpu.entry import AUTO_CACHES, MEASUREMENTS_FILE, Measurements
 from octavo.backends.cpu.kernel_checks import checks_for
 from octavo.backends.cpu.kernels.pages import CACHE_FORMATS
 from octavo.backends.cpu.layer_runner import LayerRunner
 from octavo.backends.cpu.program import Workspace
 from octavo.backends.cpu.quantize import input_energy, quantize
+from octavo.backends.cpu.recipes import recipes
 from octavo.backends.cpu.weights import Matrices, WeightsWriter
 from octavo.diagnostics.errors import OctavoError
 from octavo.diagnostics.logs import progress
@@ -74,7 +75,7 @@ class _Preparation:
                 return exact, served
 
             costs = self._check.measure([narrow_weights, *caches], write)
-        self._checkpoint.check_all_read()
+        self._checkpoint.check_all_read(self._spec.unused)
         narrow_cache = next((cache for cache in caches if costs[cache] <= _CACHE_LIMIT), caches[-1])
         if np.isnan(costs[narrow_cache]):
             raise OctavoError(f"{self._name} computes NaN on plain text: its weights are damaged.")

@@ -16,7 +16,7 @@ class PlainModel:
         self._tensors = tensors
 
     def block(self, block: Block, x: Array) -> Array:
-        x = self._norm(block.norm, x)
+        x = self._norm(block.norm, x) if block.norm else x
         match block.module:
             case Attention() as spec:
                 x = self._attention(spec, x)
@@ -35,14 +35,25 @@ class PlainModel:
 
     def _norm(self, norm: RmsNorm, x: Array) -> Array:
         rms = np.sqrt(np.square(x).mean(-1, keepdims=True) + norm.epsilon)
-        y: Array = x / rms * (self._tensors[f"{norm.name}.weight"] + norm.offset)
+        y: Array = (
+            x / rms * (self._tensors[f"{norm.name}.weight"] + norm.offset if norm.name else 1)
+        )
         return y
 
     def _attention(self, spec: Attention, x: Array) -> Array:
-        heads = self._linear(spec.qkv, x).reshape(len(x), -1, spec.head_size).swapaxes(0, 1)
-        queries, keys, values = np.split(heads, [spec.heads, spec.heads + spec.kv_heads])
-        if spec.qk_norms:
+        def split_heads(y: Array) -> Array:
+            return y.reshape(len(y), -1, spec.head_size).swapaxes(0, 1)
+
+        cached = spec.kv_heads * spec.head_size
+        queries, keys, values = np.split(self._linear(spec.qkv, x), [-2 * cached, -cached], 1)
+        if spec.qk_norms and spec.norms_span_heads:
             queries, keys = map(self._norm, spec.qk_norms, (queries, keys))
+        queries, keys, values = map(split_heads, (queries, keys, values))
+        queries, gates = (queries[::2], _sigmoid(queries[1::2])) if spec.has_gate else (queries, 1)
+        if spec.qk_norms and not spec.norms_span_heads:
+            queries, keys = map(self._norm, spec.qk_norms, (queries, keys))
+        if spec.value_norm:
+            values = self._norm(spec.value_norm, values)
         positions = np.arange(len(x))
         turns = np.exp(1j * np.outer(positions, spec.rope.frequencies)).astype(np.complex64)
 
@@ -54,30 +65,43 @@ class PlainModel:
         keys, values = (x.repeat(spec.heads // spec.kv_heads, 0) for x in (rotated(keys), values))
         scores = _capped(rotated(queries) @ keys.swapaxes(1, 2) * spec.scale, spec.soft_cap)
         ages = positions[:, None] - positions
-        weights = _softmax(
-            np.where((ages >= 0) & (ages < (spec.window or len(x))), scores, -np.inf)
-        )
-        return self._linear(spec.output, (weights @ values).swapaxes(0, 1).reshape(len(x), -1))
+        weights = np.exp(scores) * ((ages >= 0) & (ages < (spec.window or len(x))))
+        sinks = np.exp(self._tensors[spec.sinks])[:, None, None] if spec.sinks else 0
+        mixed = weights @ values / (weights.sum(-1, keepdims=True) + sinks) * gates
+        return self._linear(spec.output, mixed.swapaxes(0, 1).reshape(len(x), -1))
 
     def _mlp(self, spec: Mlp, x: Array, expert: int = 0) -> Array:
-        gate, up = np.split(self._linear(spec.gate_up, x, expert), 2, -1)
-        if spec.activation == "silu":
-            gate = gate / (1 + np.exp(-gate))
-        else:
-            gate = gate * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) / 2
+        x = self._linear(spec.gate_up, x, expert)
+        gate, up = np.split(x, 2, -1) if spec.gated else (x, np.float32(1))
+        match spec.activation:
+            case "silu":
+                gate = gate * _sigmoid(gate)
+            case "gelu_tanh":
+                gate = gate * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) / 2
+            case "relu2":
+                gate = gate.clip(0) ** 2
+            case "clamped_silu":
+                gate, up = gate.clip(max=7) * _sigmoid(1.702 * gate.clip(max=7)), up.clip(-7, 7) + 1
         return self._linear(spec.down, gate * up, expert)
 
     def _moe(self, spec: Moe, x: Array) -> Array:
-        weights = _softmax(self._linear(spec.router, x))
+        weights = (_softmax if spec.scoring == "softmax" else _sigmoid)(
+            self._linear(spec.router, x)
+        )
         weights *= weights >= np.sort(weights)[:, [-spec.top_k]]
         if spec.renormalize:
             weights /= weights.sum(-1, keepdims=True)
         outputs = [weights[:, [n]] * self._mlp(spec.expert, x, n) for n in range(spec.experts)]
         if spec.shared_expert:
-            odds_against = np.exp(-self._linear(spec.shared_gate, x)) if spec.shared_gate else 0
-            outputs.append(self._mlp(spec.shared_expert, x) / (1 + odds_against))
+            share = _sigmoid(self._linear(spec.shared_gate, x)) if spec.shared_gate else 1
+            outputs.append(self._mlp(spec.shared_expert, x) * share)
         y: Array = np.sum(outputs, 0)
         return y
+
+
+def _sigmoid(x: Array) -> Array:
+    y: Array = 1 / (1 + np.exp(-x))
+    return y
 
 
 def _softmax(x: Array) -> Array:

@@ -6,18 +6,26 @@ import pkgutil
 from octavo.diagnostics.errors import UnsupportedModel
 from octavo.models.builders import Config
 from octavo.models.spec import ModelSpec
+from octavo.models.wrappers import text_config
 
-FAMILIES = sorted(module.name for module in pkgutil.iter_modules(__path__))
+_MODULES = {module.name: module.name for module in pkgutil.iter_modules(__path__)} | {
+    "gemma4_unified_text": "gemma4_text",
+    "qwen3_moe": "qwen3",
+    "qwen3_vl_text": "qwen3",
+}
+FAMILIES = sorted(_MODULES)
 
 
-def read_spec(config: Config) -> ModelSpec:
+def read_spec(config: Config, max_model_len: int | None = None) -> ModelSpec:
     """Refuses whatever a spec cannot say."""
-    if (family := config["model_type"]) not in FAMILIES:
+    text = text_config(config) | {"max_model_len": max_model_len}
+    if (family := text["model_type"]) not in FAMILIES:
         raise UnsupportedModel(f"the cpu back end runs {', '.join(FAMILIES)}, but not {family}")
     for name in config.get("architectures") or []:
-        if not name.endswith("ForCausalLM"):
+        if not name.endswith(("ForCausalLM", "ForConditionalGeneration")):
             raise UnsupportedModel(f"{name} is not a causal language model")
-    if config.get("use_bidirectional_attention") or config.get("is_causal") is False:
+    # Gemma 4's "vision" is among an image's tokens only.
+    if text.get("use_bidirectional_attention") in (True, "all") or text.get("is_causal") is False:
         raise UnsupportedModel("the cpu back end has no bidirectional attention")
-    spec: ModelSpec = importlib.import_module(f"{__name__}.{family}").spec(config)
+    spec: ModelSpec = importlib.import_module(f"{__name__}.{_MODULES[family]}").spec(text)
     return spec

@@ -9,10 +9,7 @@ def spec(config: Config) -> ModelSpec:
     def layer(index: int, name: str) -> Layer:
         attention = build.attention(config, f"{name}.self_attn", index)
         mlp = build.mlp(config, f"{name}.mlp")
-        return (
-            Block(rms_norm(config, f"{name}.input_layernorm"), attention),
-            Block(rms_norm(config, f"{name}.post_attention_layernorm"), mlp),
-        )
+        return build.llama_layer(config, name, attention, mlp)
 
     head = Block(rms_norm(config, "model.norm"), build.lm_head(config))
     return ModelSpec(build.embedding(config), build.layers(config, layer), head)

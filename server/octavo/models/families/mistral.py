@@ -10,10 +10,7 @@ def spec(config: Config) -> ModelSpec:
         window = build.sliding_window(config, index)
         attention = build.attention(config, f"{name}.self_attn", index, window=window)
         mlp = build.mlp(config, f"{name}.mlp")
-        return (
-            Block(rms_norm(config, f"{name}.input_layernorm"), attention),
-            Block(rms_norm(config, f"{name}.post_attention_layernorm"), mlp),
-        )
+        return build.llama_layer(config, name, attention, mlp)
 
     head = Block(rms_norm(config, "model.norm"), build.lm_head(config))
     return ModelSpec(build.embedding(config), build.layers(config, layer), head)

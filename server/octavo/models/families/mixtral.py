@@ -26,10 +26,7 @@ def spec(config: Config) -> ModelSpec:
         window = build.sliding_window(config, index)
         attention = build.attention(config, f"{name}.self_attn", index, window=window)
         moe = mixture(f"{name}.block_sparse_moe", f"{name}.mlp")
-        return (
-            Block(rms_norm(config, f"{name}.input_layernorm"), attention),
-            Block(rms_norm(config, f"{name}.post_attention_layernorm"), moe),
-        )
+        return build.llama_layer(config, name, attention, moe)
 
     head = Block(rms_norm(config, "model.norm"), build.lm_head(config))
     return ModelSpec(build.embedding(config), build.layers(config, layer), head)

@@ -16,10 +16,7 @@ def spec(config: Config) -> ModelSpec:
         attention = replace(attention, qkv=build.fused(attention.qkv, f"{name}.self_attn.qkv_proj"))
         mlp = build.mlp(config, f"{name}.mlp")
         mlp = replace(mlp, gate_up=build.fused(mlp.gate_up, f"{name}.mlp.gate_up_proj"))
-        return (
-            Block(rms_norm(config, f"{name}.input_layernorm"), attention),
-            Block(rms_norm(config, f"{name}.post_attention_layernorm"), mlp),
-        )
+        return build.llama_layer(config, name, attention, mlp)
 
     head = Block(rms_norm(config, "model.norm"), build.lm_head(config))
     return ModelSpec(build.embedding(config), build.layers(config, layer), head)

@@ -2,34 +2,15 @@
 
 from octavo.models import builders as build
 from octavo.models.builders import Config, rms_norm
-from octavo.models.spec import Block, Layer, ModelSpec, Moe
+from octavo.models.spec import Block, Layer, ModelSpec
 
 
 def spec(config: Config) -> ModelSpec:
-    hidden, experts = config["hidden_size"], config["num_experts"]
-
-    def mixture(name: str) -> Moe:
-        expert = build.mlp(config, f"{name}.experts.{{expert}}", "moe_intermediate_size")
-        return Moe(
-            build.linear(name, hidden, gate=experts),
-            config["num_experts_per_tok"],
-            renormalize=config["norm_topk_prob"],
-            expert=build.or_stacked(expert, f"{name}.experts"),
-            shared_expert=build.mlp(
-                config, f"{name}.shared_expert", "shared_expert_intermediate_size"
-            ),
-            shared_gate=build.linear(name, hidden, shared_expert_gate=1),
-        )
-
     def layer(index: int, name: str) -> Layer:
         window = build.sliding_window(config, index)
         attention = build.attention(config, f"{name}.self_attn", index, window=window)
-        is_dense = index in config["mlp_only_layers"] or (index + 1) % config["decoder_sparse_step"]
-        ffn = build.mlp(config, f"{name}.mlp") if is_dense else mixture(f"{name}.mlp")
-        return (
-            Block(rms_norm(config, f"{name}.input_layernorm"), attention),
-            Block(rms_norm(config, f"{name}.post_attention_layernorm"), ffn),
-        )
+        ffn = build.qwen_ffn(config, f"{name}.mlp", index)
+        return build.llama_layer(config, name, attention, ffn)
 
     head = Block(rms_norm(config, "model.norm"), build.lm_head(config))
     return ModelSpec(build.embedding(config), build.layers(config, layer), head)

@@ -1,4 +1,4 @@
-"""Qwen3: Llama with a norm on each query and key head."""
+"""Qwen3: Llama with a norm on each query and key head, and perhaps with experts."""
 
 from octavo.models import builders as build
 from octavo.models.builders import Config, rms_norm
@@ -14,11 +14,8 @@ def spec(config: Config) -> ModelSpec:
             window=build.sliding_window(config, index),
             qk_norms=build.qk_norms(config, f"{name}.self_attn"),
         )
-        mlp = build.mlp(config, f"{name}.mlp")
-        return (
-            Block(rms_norm(config, f"{name}.input_layernorm"), attention),
-            Block(rms_norm(config, f"{name}.post_attention_layernorm"), mlp),
-        )
+        ffn = build.qwen_ffn(config, f"{name}.mlp", index)
+        return build.llama_layer(config, name, attention, ffn)
 
     head = Block(rms_norm(config, "model.norm"), build.lm_head(config))
     return ModelSpec(build.embedding(config), build.layers(config, layer), head)

@@ -7,6 +7,7 @@ from octavo.diagnostics.errors import OctavoError, UnsupportedModel
 from octavo.models.formats.quantized import Quantized, decoded
 from octavo.models.formats.tensors import Array, Tensors
 from octavo.models.spec import Linear, RmsNorm
+from octavo.models.wrappers import is_needed_for_text, standard_name
 
 Expert = tuple[int, int]  # which one, and of how many
 
@@ -14,6 +15,7 @@ Expert = tuple[int, int]  # which one, and of how many
 class Checkpoint:
     def __init__(self, tensors: Tensors) -> None:
         self._tensors, self._unread = tensors, set(tensors.names)
+        self._names = {standard_name(x): x for x in tensors.names if is_needed_for_text(x)}
 
     def matrix(self, linear: Linear, expert: Expert | None = None) -> Array:
         """bfloat16 [outputs, inputs]"""
@@ -23,14 +25,17 @@ class Checkpoint:
 
     def parts(self, linear: Linear, expert: Expert | None = None) -> list[Array | Quantized]:
         """The matrix's runs of outputs, as stored. Each may have a format of its own."""
-        return [
-            self._read(module, "weight", (outputs, linear.inputs), expert)
-            for module, outputs in self._stored_parts(linear)
+        linear = self._stored(linear)
+        turn = -1 if linear.is_transposed else 1
+        parts = [
+            self._read(module, "weight", (outputs, linear.inputs)[::turn], expert)
+            for module, outputs in linear.parts
         ]
+        return [np.transpose(decoded(part)) for part in parts] if linear.is_transposed else parts
 
     def bias(self, linear: Linear, expert: Expert | None = None) -> Array | None:
         """float32 [outputs]"""
-        parts = self._stored_parts(linear)
+        parts = self._stored(linear).parts
         if not any(self._find(module.format(expert=0), "bias") for module, _ in parts):
             return None
         biases = [self._read(module, "bias", (outputs,), expert) for module, outputs in parts]
@@ -38,25 +43,32 @@ class Checkpoint:
 
     def norm_weights(self, norm: RmsNorm, size: int) -> Array:
         """float32 [size]"""
-        return decoded(self._read(norm.name, "weight", (size,))).astype(np.float32) + norm.offset
+        weights = self.tensor(norm.name, size) if norm.name else np.ones(size, np.float32)
+        return (weights + norm.offset) * norm.scale
 
-    def check_all_read(self) -> None:
-        """Apart from whole modules that lie beside the model, such as a value head."""
-        modules = {name.partition(".")[0] for name in set(self._tensors.names) - self._unread}
-        if inside := [name for name in self._unread if name.partition(".")[0] in modules]:
+    def tensor(self, name: str, *shape: int) -> Array:
+        """In float32: a module's weight, or a bare parameter."""
+        return decoded(self._read(name, "weight", shape)).astype(np.float32)
+
+    def check_all_read(self, unused: tuple[str, ...] = ()) -> None:
+        """Apart from `unused` modules, and whole ones beside the model, such as a value head."""
+        unread = {name for name, stored in self._names.items() if stored in self._unread}
+        modules = {name.partition(".")[0] for name in self._names.keys() - unread}
+        unread = {name for name in unread if not name.startswith(unused)}
+        if inside := [name for name in unread if name.partition(".")[0] in modules]:
             raise UnsupportedModel(f"the cpu back end has no use for the tensor {min(inside)}")
 
-    def _stored_parts(self, linear: Linear) -> tuple[tuple[str, int], ...]:
+    def _stored(self, linear: Linear) -> Linear:
         choice: Linear | None = linear
         while choice and not self._find(choice.parts[0][0].format(expert=0), "weight"):
             choice = choice.otherwise
-        return (choice or linear).parts
+        return choice or linear
 
     def _find(self, module: str, kind: str) -> str | None:
         """A bare parameter has no ".weight", and a model saved without its head no "model."."""
-        names = [f"{module}.{kind}", *([module] if kind == "weight" else [])]
+        names = [f"{module}.{kind}", module if kind == "weight" else f"{module}_{kind}"]
         names += [name.removeprefix("model.") for name in names]
-        return next((name for name in names if name in self._tensors.names), None)
+        return next((self._names[name] for name in names if name in self._names), None)
 
     def _read(
         self, module: str, kind: str, shape: tuple[int, ...], expert: Expert | None = None

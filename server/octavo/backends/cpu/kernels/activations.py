@@ -3,18 +3,43 @@
 import math
 
 from octavo.simd.compiler import inline
-from octavo.simd.vector import LOG2_E, Vector, exp2
+from octavo.simd.vector import LOG2_E, Vector, exp2, maximum, minimum, splat
 
-_SILU, _GELU_TANH = range(2)
-ACTIVATIONS = {"silu": _SILU, "gelu_tanh": _GELU_TANH}
+_SILU, _GELU_TANH, _RELU2, _CLAMPED_SILU = range(4)
+ACTIVATIONS = {
+    "silu": _SILU,
+    "gelu_tanh": _GELU_TANH,
+    "relu2": _RELU2,
+    "clamped_silu": _CLAMPED_SILU,
+}
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+_CLAMPED_SLOPE, _CLAMP = 1.702, 7.0
+
+
+@inline
+def times_sigmoid(x: Vector, of: Vector) -> Vector:
+    return x / (exp2(of * -LOG2_E) + 1.0)
 
 
 @inline
 def activate(x: Vector, activation: int) -> Vector:
-    """SiLU, or GELU in its tanh form: both are x times a sigmoid."""
-    inner = x if activation == _SILU else x * (x * x * (0.044715 * _GELU_SLOPE) + _GELU_SLOPE)
-    return x / (exp2(inner * -LOG2_E) + 1.0)
+    if activation == _RELU2:
+        return maximum(splat(0), x) * x
+    inner = x
+    if activation == _GELU_TANH:
+        inner = x * (x * x * (0.044715 * _GELU_SLOPE) + _GELU_SLOPE)
+    elif activation == _CLAMPED_SILU:
+        x = minimum(splat(_CLAMP), x)
+        inner = x * _CLAMPED_SLOPE
+    return times_sigmoid(x, inner)
+
+
+@inline
+def second_factor(up: Vector, activation: int) -> Vector:
+    """What a gated MLP multiplies the activation by."""
+    if activation == _CLAMPED_SILU:
+        return maximum(splat(-_CLAMP), minimum(splat(_CLAMP), up)) + 1.0
+    return up
 
 
 @inline

@@ -26,6 +26,7 @@ class Matrix(Struct):
     output_scales: Address  # float32 per output
     biases: Address = None  # float32 per output
     norm_weights: Address = None  # float32 per output, of a norm on each head or on all outputs
+    constants: Address = None  # what else the op needs of the checkpoint: see `recipes`
 
 
 class Step(Struct):

@@ -32,11 +32,11 @@ from octavo.backends.cpu.kernels.products import PRODUCTS, multiply
 from octavo.backends.cpu.kernels.projection import Projection
 from octavo.backends.cpu.kernels.softmax import State, state_at
 from octavo.backends.cpu.ops.attention_tasks import MOST_SLOTS, SEGMENT_TOKENS, Piece, Pieces
+from octavo.backends.cpu.ops.qkv import Qkv
 from octavo.backends.cpu.program import Program
-from octavo.models.formats.tensors import Array
 from octavo.models.spec import Attention
 from octavo.simd.compiler import entry, inline, kernel
-from octavo.simd.memory import add_to
+from octavo.simd.memory import add_to, load_float
 from octavo.simd.structs import Address, Integers, Struct
 from octavo.simd.tiles import STRIPS
 from octavo.simd.vector import (
@@ -75,6 +75,8 @@ class Scratch(Struct):
 class PagedAttention(Struct):
     pages: Pages
     queries: Address  # as the `qkv` op leaves them
+    gates: Address  # likewise, if there are any
+    sinks: Address  # float32 per head, if there are any
     queries_per_kv: int
     window: int
     soft_cap: float  # zero for none
@@ -89,9 +91,8 @@ class PagedAttention(Struct):
     arrivals: Address  # int64 [slots, KV heads] segments done, at a piece's first slot
 
 
-def add_attention(
-    program: Program, spec: Attention, queries: Array, pages: Pages, output: Projection
-) -> None:
+def add_attention(program: Program, spec: Attention, qkv: Qkv, output: Projection) -> None:
+    pages = qkv.pages
     per_kv, planes = spec.heads // spec.kv_heads, pages.groups + softmax.EXTRA_PLANES
     pieces = program.feed(Pieces, spec.kv_heads, per_kv)
     scratch = [
@@ -106,7 +107,9 @@ def add_attention(
     ]
     attention = PagedAttention(
         pages,
-        queries,
+        qkv.queries,
+        qkv.gates,
+        qkv.projection.matrix.constants,
         per_kv,
         spec.window or _NO_WINDOW,
         spec.soft_cap or 0,
@@ -161,11 +164,17 @@ def attend(attention: PagedAttention, step: Step, thread: int, task: int) -> Non
             softmax.merge(whole, part, queries)
 
     for query in range(queries):
-        share = ONE / total(load(softmax.totals_at(whole, query)))
-        row, column = piece.first_row + query // per_kv, (head * per_kv + query % per_kv) * groups
+        row, query_head = piece.first_row + query // per_kv, head * per_kv + query % per_kv
+        weight, column = total(load(softmax.totals_at(whole, query))), query_head * groups
+        if attention.sinks:
+            sink = load_float(attention.sinks + 4 * query_head) * LOG2_E
+            weight += largest(exp2(splat(sink - softmax.maximum_of(whole, query))))
         for group in range(groups):
-            x = load(softmax.sums_at(whole, group, query)) * share
+            x = load(softmax.sums_at(whole, group, query)) * (ONE / weight)
             x = hadamard(x) if is_scaled(pages) else x
+            if attention.gates:
+                gate = row * output.matrix.groups + column + group
+                x *= load(attention.gates + gate * VECTOR_BYTES)
             write_input(output.matrix, output.operands, column + group, row, step.rows, x)
 
 

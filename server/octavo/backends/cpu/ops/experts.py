@@ -17,7 +17,7 @@ from octavo.backends.cpu.kernels.projection import (
     project,
     sums_of,
 )
-from octavo.backends.cpu.ops.gate import PAIR, Gate, gated
+from octavo.backends.cpu.ops.gate import Gate, gated
 from octavo.backends.cpu.ops.route import NO_EXPERT, Routing
 from octavo.backends.cpu.program import Program
 from octavo.models.formats.tensors import Array
@@ -55,7 +55,7 @@ def add_experts(
 ) -> Array:
     """Returns the outputs, which replace the `shared` expert's if there is one."""
     rows, threads, panels = program.max_rows, program.threads, down.matrix.panels // routing.experts
-    outputs = program.buffer("branch", rows, panels, LANES) if shared is None else shared
+    outputs = program.buffer("experts", rows, panels, LANES) if shared is None else shared
     experts = Experts(
         Gate(gate_up, down, ACTIVATIONS[activation]),
         routing,
@@ -78,7 +78,7 @@ def add_experts(
 
 @entry
 def group_rows(experts: Experts, step: Step) -> int:
-    """A counting sort. A task is then one pair of one active expert's panels."""
+    """A counting sort. A task is then one group of one active expert's inner values."""
     routing, starts, choices = experts.routing, experts.starts, step.rows * experts.routing.top_k
     for expert in range(routing.experts + 1):
         starts[expert] = 0
@@ -107,21 +107,21 @@ def group_rows(experts: Experts, step: Step) -> int:
 @entry
 def gate_experts(experts: Experts, step: Step, thread: int, task: int) -> None:
     gate_up, down = experts.gate.gate_up, experts.gate.down
-    pairs, sums = down.matrix.groups, sums_of(gate_up, thread)
-    rank, pair = divmod(task, pairs)
+    groups, width, sums = down.matrix.groups, gate_up.width, sums_of(gate_up, thread)
+    rank, group = divmod(task, groups)
     expert = experts.active[rank]
     rows, inner = _slots_of(experts, expert)
-    operands, panel = _gather(experts, step, thread, expert), (expert * pairs + pair) * PAIR
-    after = (
-        panel + PAIR if pair + 1 < pairs else max(expert, experts.active[rank + 1]) * pairs * PAIR
-    )
+    operands, start = _gather(experts, step, thread, expert), (expert * groups + group) * width
+    next_expert = max(expert, experts.active[rank + 1])
+    after = start + width if group + 1 < groups else next_expert * groups * width
     band_rows = even_band_rows(rows, 1)
     for first in range(0, rows, band_rows):
         count = min(band_rows, rows - first)
-        project(gate_up, operands, rows, first, count, panel, panel + 1, sums)
-        project(gate_up, operands, rows, first, count, panel + 1, after, sums + BAND_BYTES)
+        for n in range(width):
+            later = start + n + 1 if n + 1 < width else after
+            project(gate_up, operands, rows, first, count, start + n, later, sums + n * BAND_BYTES)
         for n in range(count):
-            write_input(down.matrix, inner, pair, first + n, rows, gated(experts.gate, sums, n))
+            write_input(down.matrix, inner, group, first + n, rows, gated(experts.gate, sums, n))
 
 
 @entry

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from octavo.backends.cpu.kernels.layout import Step, ceil_divide, is_skipped
-from octavo.backends.cpu.kernels.operands import ONE
+from octavo.backends.cpu.kernels.activations import times_sigmoid
+from octavo.backends.cpu.kernels.layout import Matrix, Step, ceil_divide, is_skipped
+from octavo.backends.cpu.kernels.operands import ONE, TINY
 from octavo.backends.cpu.program import Program
 from octavo.models.formats.tensors import Array
 from octavo.models.spec import Moe
@@ -42,9 +43,14 @@ class Router(Struct):
     selection: int
     renormalize: bool
     has_shared_gate: bool
+    is_sigmoid: bool
+    biases: Floats  # [experts] for choosing
+    scales: Floats  # [experts]
 
 
-def add_route(program: Program, spec: Moe, logits: Array, selection: int) -> Routing:
+def add_route(
+    program: Program, spec: Moe, matrix: Matrix, logits: Array, selection: int
+) -> Routing:
     routing = Routing(
         spec.experts,
         spec.top_k,
@@ -53,7 +59,9 @@ def add_route(program: Program, spec: Moe, logits: Array, selection: int) -> Rou
         program.buffer("shared weights", program.max_rows),
     )
     width, is_gated = logits[0].size, bool(spec.shared_gate)
-    router = Router(routing, logits, width, selection, spec.renormalize, is_gated)
+    flags = spec.renormalize, is_gated, spec.scoring == "sigmoid"
+    biases, scales = matrix.constants.view(np.float32).reshape(2, -1)
+    router = Router(routing, logits, width, selection, *flags, biases, scales)
     program.add((count_tasks, router), (route, router))
     return routing
 
@@ -76,14 +84,20 @@ def route(router: Router, step: Step, thread: int, task: int) -> None:
         if router.has_shared_gate:
             odds_against = largest(exp2(splat(logits[start + routing.experts] * -LOG2_E)))
             routing.shared_weights[row] = ONE / (odds_against + ONE)
-        divisor = _exponentiate(logits, start, routing.experts)
-        _keep_best(routing, logits, start, first)
+        divisor = ONE
+        if router.is_sigmoid:
+            for lane in range(start, start + routing.experts, LANES):
+                store(at(logits, lane), times_sigmoid(splat(1), load(at(logits, lane))))
+        else:
+            divisor = _exponentiate(logits, start, routing.experts)
+        _keep_best(router, start, first)
         if router.renormalize:
-            divisor = np.float32(0)
+            divisor = TINY
             for place in range(first, first + top_k):
-                divisor += routing.weights[place]
+                divisor += logits[start + routing.choices[place]]
         for place in range(first, first + top_k):
-            routing.weights[place] /= divisor
+            expert = routing.choices[place]
+            routing.weights[place] = logits[start + expert] / divisor * router.scales[expert]
 
 
 @inline
@@ -103,11 +117,12 @@ def _exponentiate(logits: Floats, start: int, count: int) -> np.float32:
 
 
 @inline
-def _keep_best(routing: Routing, scores: Floats, start: int, first: int) -> None:
+def _keep_best(router: Router, start: int, first: int) -> None:
     """By insertion. Ties go to the lower expert, and even NaNs leave distinct, valid choices."""
+    routing, scores, biases = router.routing, router.logits, router.biases
     choices, weights, last = routing.choices, routing.weights, first + routing.top_k - 1
     for expert in range(routing.experts):
-        score, place = scores[start + expert], min(first + expert, last)
+        score, place = scores[start + expert] + biases[expert], min(first + expert, last)
         if expert < routing.top_k or score > weights[last]:
             while place > first and score > weights[place - 1]:
                 choices[place], weights[place] = choices[place - 1], weights[place - 1]
