@@ -3,6 +3,7 @@
 # Octavo's settings, spelled as in its YAML file. They go into a ConfigMap.
 config:
   model: HuggingFaceTB/SmolLM2-360M-Instruct
+  # A list under `models` takes the place of `model`.
   drain_timeout: 25
   log_format: json
 # A Jinja template in place of the model's: --set-file chatTemplate=FILE.

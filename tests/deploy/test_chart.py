@@ -408,7 +408,15 @@ def test_the_router_follows_the_pods(cluster, serve, tmp_path, monkeypatch):
 
 def test_the_schema_knows_every_setting():
     schema = json.loads((CHART / "values.schema.json").read_text())
-    assert set(schema["properties"]["config"]["properties"]) == set(Settings.model_fields)
+    assert set(schema["properties"]["config"]["properties"]) == {"models", *Settings.model_fields}
+
+
+def test_a_list_of_models_replaces_the_default_one(tmp_path):
+    listed = [{"model": "a/chat", "served_model_name": ["chat", "b"], "threads": 2}, "a/embedder"]
+    config_map = render("cpu", config={"models": listed})["ConfigMap"]
+    (path := tmp_path / "octavo.yaml").write_text(config_map["data"]["octavo.yaml"])
+    served = [(s.names, s.threads, s.backend) for s in load_models({}, {}, path)]
+    assert served == [(["chat", "b"], 2, "cpu"), (["a/embedder"], None, "cpu")]
 
 
 @pytest.mark.parametrize(
@@ -421,6 +429,11 @@ def test_the_schema_knows_every_setting():
         ("cpu", {"config": {"drain_timeout": "1m"}}, "drain_timeout"),
         ("cpu", {"config": {"api_key": "key"}}, "not secret"),
         ("hpu", {"config": {"vllm_args": {"hf_token": "token"}}}, "not secret"),
+        ("cpu", {"config": {"drain_timeout": None}}, "drain_timeout"),
+        ("cpu", {"config": {"models": [{"model": "a", "thread": 1}]}}, "thread"),
+        ("cpu", {"config": {"models": [{"threads": 1}]}}, "model"),
+        ("cpu", {"config": {"models": [{"model": "a", "api_key": "key"}]}}, "whole server"),
+        ("cpu", {"config": {"models": ["a", "b"], "revision": "v2"}}, "for one model"),
         ("cpu", {"config": {"port": 80}}, "service.port"),
         ("cpu", {"config": {"chat_template": "/a"}, "chatTemplate": "a"}, "not both"),
         ("cpu", {"apiKey": {"value": "key", "existingSecret": "mine"}}, "not both"),

@@ -9,8 +9,26 @@
 }}
 {{- if hasKey $config $name }}{{ fail (printf "Remove config.%s: %s." $name $advice) }}{{ end }}
 {{- end }}
-{{- if hasKey (default dict $config.vllm_args) "hf_token" }}
-{{- fail "Remove config.vllm_args.hf_token: a ConfigMap is not secret. Set hubToken." }}
+{{- if not (hasKey $config "drain_timeout") }}{{ fail "The grace period needs config.drain_timeout." }}{{ end }}
+{{- $entries := list }}
+{{- range $config.models }}{{ if kindIs "map" . }}{{ $entries = append $entries . }}{{ end }}{{ end }}
+{{- range append $entries $config }}
+{{- if hasKey (default dict .vllm_args) "hf_token" }}
+{{- fail "Remove vllm_args.hf_token from config: a ConfigMap is not secret. Set hubToken." }}
+{{- end }}
+{{- end }}
+{{- range $entry := $entries }}
+{{- range list "models" "host" "port" "api_key" "allowed_origins" "cache_dir" "memory_budget" "drain_timeout" "start_timeout" "log_format" }}
+{{- if hasKey $entry . }}{{ fail (printf "Remove %s from config.models: it is for the whole server." .) }}{{ end }}
+{{- end }}
+{{- end }}
+{{- if gt (len (default list $config.models)) 1 }}
+{{- range list "revision" "served_model_name" "chat_template" "draft_model" "quant_config" }}
+{{- if get $config . }}{{ fail (printf "Move config.%s to an entry of config.models: it is for one model." .) }}{{ end }}
+{{- end }}
+{{- if or .Values.chatTemplate .Values.calibration.enabled }}
+{{- fail "chatTemplate and calibration are for one model, but config.models has several." }}
+{{- end }}
 {{- end }}
 {{- if and .Values.chatTemplate $config.chat_template }}
 {{- fail "Set chatTemplate or config.chat_template, not both." }}

@@ -1,5 +1,6 @@
 {{- $config := merge (dict "host" "0.0.0.0" "port" (include "octavo.port" . | int)) .Values.config }}
 {{- $_ := set $config "start_timeout" (int .Values.startupSeconds) }}
+{{- if $config.models }}{{ $_ := unset $config "model" }}{{ end }}
 {{- $files := dict }}
 {{- with .Values.chatTemplate }}
 {{- $_ := set $files "chat-template.jinja" . }}
