@@ -15,7 +15,7 @@ from typing import Any
 
 import click
 
-from octavo.cli.options import SettingsCommand
+from octavo.cli.options import SettingsCommand, options_for
 from octavo.config.loading import load_models
 from octavo.config.settings import Settings, read_user_text
 from octavo.diagnostics.errors import OctavoError
@@ -167,3 +167,50 @@ def calibrate(
     config = run.calibrate(settings, read_prompts(data, prompts), output, cards, generate)
     log.info("Calibrated. Serve with --quant-config %s", config)
     click.echo(config)
+
+
+@main.group()
+def cache() -> None:
+    """See and remove converted models."""
+
+
+def _cache_command(run: Callable[..., None]) -> click.Command:
+    @functools.wraps(run)
+    def command(config: Path | None, cache_dir: str | None, **values: Any) -> None:
+        configure_logging("text")
+        with _ending_on_errors():
+            (settings,) = load_models({"model": "any", "cache_dir": cache_dir}, os.environ, config)
+            run(settings.cache_dir, **values)
+
+    return cache.command(run.__name__.split("_")[0], params=options_for(["cache_dir"]))(command)
+
+
+@_cache_command
+def list_entries(cache_dir: Path) -> None:
+    """Show each entry's model, size and last use."""
+    from octavo.cli import cache
+
+    cache.show(cache_dir)
+
+
+@_cache_command
+@click.option(
+    "--unused-days",
+    type=click.FloatRange(0),
+    metavar="N",
+    help="Also remove entries that have not been used for so many days.",
+)
+def prune_entries(cache_dir: Path, unused_days: float | None) -> None:
+    """Remove entries that were replaced or left unfinished, or whose model is gone."""
+    from octavo.cli import cache
+
+    cache.prune(cache_dir, unused_days)
+
+
+@_cache_command
+@click.argument("names", metavar="MODEL...", nargs=-1, required=True)
+def remove_entries(cache_dir: Path, names: tuple[str, ...]) -> None:
+    """Remove all entries for MODEL. Its folder or download is not touched."""
+    from octavo.cli import cache
+
+    cache.remove(cache_dir, names)

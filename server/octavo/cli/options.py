@@ -1,7 +1,7 @@
 """Subcommands that take models and a flag for each setting, as Octavo or other servers spell it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -27,17 +27,7 @@ class SettingsCommand(click.Command):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.params.append(click.Argument(["model"], nargs=-1))
-        self.params.append(
-            click.Option(
-                ["--config"],
-                type=click.Path(path_type=Path),
-                envvar="OCTAVO_CONFIG",
-                help="A YAML file of settings. Flags and OCTAVO_* variables win over it.",
-            )
-        )
-        self.params += [
-            _option(name, Settings.model_fields[name]) for name in _GROUP_OF if name != "model"
-        ]
+        self.params += options_for(name for name in _GROUP_OF if name != "model")
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         takes_value = {
@@ -61,6 +51,17 @@ class SettingsCommand(click.Command):
         for title, records in sections.items():
             with formatter.section(title):
                 formatter.write_dl(records)
+
+
+def options_for(names: Iterable[str]) -> list[click.Parameter]:
+    """--config, and these settings' flags."""
+    config = click.Option(
+        ["--config"],
+        type=click.Path(path_type=Path),
+        envvar="OCTAVO_CONFIG",
+        help="A YAML file of settings. Flags and OCTAVO_* variables win over it.",
+    )
+    return [config, *(_option(name, Settings.model_fields[name]) for name in names)]
 
 
 def _option(name: str, field: FieldInfo) -> click.Option:

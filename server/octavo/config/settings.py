@@ -108,8 +108,6 @@ class BackendSettings(_Group):
     """Speculative decoding by prompt lookup, which is faster and gives the same output."""
     draft_model: Annotated[str, Field(min_length=1)] | None = None
     """A smaller model with the same tokenizer, whose draft tokens speed up a few users."""
-    cache_dir: _UserPath = Field(default_factory=_default_cache_dir)
-    """Where converted models and compiled kernels are kept. Default: ~/.cache/octavo."""
 
 
 class OpenVinoSettings(_Group):
@@ -173,6 +171,8 @@ class ServerSettings(_Group):
     """A key that clients must send. Default: $VLLM_API_KEY, or none."""
     allowed_origins: Annotated[list[str], BeforeValidator(split_list)] = []
     """Origins whose web pages may call the API, separated by commas."""
+    cache_dir: _UserPath = Field(default_factory=_default_cache_dir)
+    """Where converted models and compiled kernels are kept. Default: ~/.cache/octavo."""
     memory_budget: Annotated[ByteSize, Field(gt=0)] | None = None
     """Memory for all models together, such as 12GiB. Default: what is available."""
     drain_timeout: NonNegativeFloat = 25
@@ -193,6 +193,7 @@ class Settings(
     """Of one model. Models behind one address have the same `ServerSettings`."""
 
     _sources: dict[tuple[str, str | None], Any] = PrivateAttr({})
+    _entries: set[Path] = PrivateAttr(set())
     _shared: frozenset[str] | None = PrivateAttr(None)
 
     @property
@@ -203,6 +204,11 @@ class Settings(
     def sources(self) -> dict[tuple[str, str | None], Any]:
         """The `Source` that each name and revision first led to. Copies share it."""
         return self._sources
+
+    @property
+    def entries(self) -> set[Path]:
+        """Those of the disk cache that were opened with these settings. Copies share it."""
+        return self._entries
 
     @property
     def shared(self) -> frozenset[str] | None:

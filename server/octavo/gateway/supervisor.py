@@ -12,6 +12,7 @@ from octavo.config.settings import Settings
 from octavo.diagnostics.errors import ApiError, OctavoError, Unavailable
 from octavo.gateway.start_watch import wait_for_failed_start
 from octavo.gateway.worker_process import WorkerProcess, worker_process
+from octavo.models.entries import hold
 from octavo.protocol.messages import (
     SHUTDOWN_TIMEOUT_S,
     Abort,
@@ -134,6 +135,8 @@ class Supervisor:
                         await asyncio.to_thread(self._on_ready, event)
                         self._stall_timeout = event.stall_timeout
                         self._settings = pickle.loads(event.settings)
+                        for entry in self._settings.entries:  # for the next worker
+                            hold(entry, self._settings)
                         self._worker, self._ready_at = worker, time.monotonic()
                     case Failed():
                         raise OctavoError(event.reason)

@@ -5,7 +5,6 @@ memory that building took.
 """
 
 import contextlib
-import fcntl
 import hashlib
 import logging
 import mmap
@@ -16,7 +15,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -26,11 +25,11 @@ import xxhash
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
 from octavo.diagnostics.logs import configure_logging, logged_model
+from octavo.models.entries import MANIFEST, Origin, building, hold, note_use
 from octavo.models.source import Source
 
 log = logging.getLogger(__name__)
 
-_MANIFEST = "hashes.json"
 _PIECE_BYTES = 64 << 20  # hashed apart, so that threads can share a file
 _HASH_THREADS = 8  # enough to keep up with memory or a fast disk
 
@@ -43,36 +42,51 @@ def code_digest(files: Iterable[Path]) -> str:
 def ensure_entry(
     settings: Settings, source: Source, kind: str, key: object, builder: str, *arguments: object
 ) -> Path:
-    """The entry's folder. If need be, `builder` ("module:function") fills an empty one first."""
-    digest = hashlib.sha256(repr((source.identity(), key)).encode()).hexdigest()[:16]
+    """The entry's folder. If need be, `builder` ("module:function") fills an empty one first.
+
+    It replaces the model's older entries of that `kind`, which must so cover the user's choices."""
     label = re.sub(r"[^\w.-]", "_", Path(source.name).name)[:80]
-    entry = settings.cache_dir / "models" / f"{label}-{kind}-{digest}"
-    if not _find_damage(entry):
-        return entry
-    draft = entry.with_name(f"{entry.name}.partial")
-    try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with entry.with_name(f"{entry.name}.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # another replica may be building it
-            if damaged := _find_damage(entry):
-                if entry.exists():
-                    log.warning("%s is damaged. Building it again", damaged)
-                source.check_unchanged()
-                for stale in entry, draft:
-                    shutil.rmtree(stale, ignore_errors=True)
-                draft.mkdir()
-                try:
-                    _build(draft, lock.fileno(), (settings.log_format, builder, draft, arguments))
-                    source.check_unchanged()
-                    _seal(draft).rename(entry)
-                finally:
-                    shutil.rmtree(draft, ignore_errors=True)
-    except OSError as error:
-        raise OctavoError(
-            f"Cannot write to the cache in {settings.cache_dir}: {error.strerror}. "
-            "Make room there, or set --cache-dir."
-        ) from error
+    entry = settings.cache_dir / "models" / f"{label}-{kind}-{_digest((source.identity(), key))}"
+    hold(entry, settings)
+    if _find_damage(entry):
+        try:
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            with building(entry) as lock:
+                if damaged := _find_damage(entry):  # or another replica has just built it
+                    if entry.exists():
+                        log.warning("%s is damaged. Building it again", damaged)
+                    with _drafting(entry, source) as draft:
+                        _build(draft, lock, (settings.log_format, builder, draft, arguments))
+                hold(entry, settings)
+        except OSError as error:
+            raise OctavoError(
+                f"Cannot write to the cache in {settings.cache_dir}: {error.strerror}. "
+                "Make room there, as with `octavo cache prune`, or set --cache-dir."
+            ) from error
+    settings.entries.add(entry)
+    place = source.name if source.on_hub else os.path.abspath(os.path.expanduser(source.name))
+    note_use(entry, Origin(place, settings.revision, kind, _digest(source.identity())))
     return entry
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+@contextlib.contextmanager
+def _drafting(entry: Path, source: Source) -> Iterator[Path]:
+    """An empty folder, which becomes the entry once it has been filled from an unchanged source."""
+    source.check_unchanged()
+    draft = entry.with_name(f"{entry.name}.partial")
+    for stale in entry, draft:
+        shutil.rmtree(stale, ignore_errors=True)
+    draft.mkdir()
+    try:
+        yield draft
+        source.check_unchanged()
+        _seal(draft).rename(entry)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _content_hash(path: Path) -> str:
@@ -99,7 +113,7 @@ def _content_hash(path: Path) -> str:
 
 def _find_damage(entry: Path) -> Path | None:
     """The first file that is missing, or not as it was built."""
-    path = entry / _MANIFEST
+    path = entry / MANIFEST
     try:
         for name, expected in msgspec.json.decode(path.read_bytes(), type=dict[str, str]).items():
             if _content_hash(path := entry / name) != expected:
@@ -112,8 +126,8 @@ def _find_damage(entry: Path) -> Path | None:
 def _seal(draft: Path) -> Path:
     files = [path for path in draft.rglob("*") if not path.is_dir()]
     hashes = {str(path.relative_to(draft)): _content_hash(path) for path in files}
-    (draft / _MANIFEST).write_bytes(msgspec.json.encode(hashes))
-    for path in [draft / _MANIFEST, *(path for path in files if not path.is_symlink())]:
+    (draft / MANIFEST).write_bytes(msgspec.json.encode(hashes))
+    for path in [draft / MANIFEST, *(path for path in files if not path.is_symlink())]:
         with path.open("rb") as file:
             os.fsync(file.fileno())
             if hasattr(os, "posix_fadvise"):  # read afresh, a file can be mapped in huge pages
