@@ -80,6 +80,28 @@ def serve(models: list[Settings]) -> None:
 
 
 @_command
+@click.option(
+    "-i",
+    "--input-file",
+    type=click.Path(path_type=Path),
+    required=True,
+    help="Requests in OpenAI's batch format, one on each line.",
+)
+@click.option(
+    "-o",
+    "--output-file",
+    type=click.Path(path_type=Path),
+    required=True,
+    help="Where the results go. If it has some already, the run goes on from there.",
+)
+def run_batch(models: list[Settings], input_file: Path, output_file: Path) -> None:
+    """Run a file of requests through MODEL, or several, with no server."""
+    from octavo.cli.batch import runner
+
+    runner.run_batch(models, input_file, output_file)
+
+
+@_command
 def check(models: list[Settings]) -> None:
     """Say which back end, formats, threads, memory and tool-call format would be used, and why."""
     from octavo.cli.check import report

@@ -45,12 +45,16 @@ class Dialect(Protocol):
     def error_events(self, error: ApiError, usage: Usage) -> Iterable[bytes]: ...
 
 
-def event(payload: Json) -> bytes:
+def json_line(payload: Json) -> bytes:
     data = msgspec.json.encode(payload)
     if not data.isascii():
         for line_break, escaped in _UNICODE_LINE_BREAKS:
             data = data.replace(line_break, escaped)
-    return b"data: %b\n\n" % data
+    return data
+
+
+def event(payload: Json) -> bytes:
+    return b"data: %b\n\n" % json_line(payload)
 
 
 def json_response(
