@@ -19,9 +19,15 @@ class ApiError(OctavoError):
     kind = "server_error"
     model_name = ""  # of the served model, once the request has one
 
-    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
+    retry_after_s = 0
+
+    def __init__(
+        self, message: str, *, param: str | None = None, code: str | None = None, cause: str = ""
+    ) -> None:
         super().__init__(message)
         self.param, self.code = param, code
+        # For the log. A message about a field may quote the request, so it stays out.
+        self.cause = cause or code or ("invalid_value" if param else message)
 
 
 class BadRequest(ApiError):
@@ -42,7 +48,9 @@ class TooLarge(BadRequest):
 
 class Overloaded(ApiError):
     status, kind = 429, "rate_limit_error"
+    retry_after_s = 1
 
 
 class Unavailable(ApiError):
     status = 503
+    retry_after_s = 2

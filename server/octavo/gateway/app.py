@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Callable
 from importlib.metadata import version
 
-from fastapi import FastAPI
+from fastapi import APIRouter, FastAPI
 from fastapi.middleware.cors import CORSMiddleware
+from fastapi.routing import APIRoute
 
 from octavo.gateway.api import chat, completions, messages, page, responses, status, tokens
+from octavo.gateway.api.openapi import describe_api
 from octavo.gateway.failures import handle_failures
 from octavo.gateway.middleware import AuthMiddleware
 from octavo.gateway.service import Service
@@ -25,15 +28,18 @@ def create_app(
         yield
         await service.stop(running)
 
-    app = FastAPI(title="Octavo", version=version("octavo"), lifespan=lifespan, redoc_url=None)
-    app.state.service = service
-    for module in completions, chat, responses, messages, tokens, status, page:
-        app.include_router(module.router)
-    handle_failures(app, service)
-    settings = service.settings
-    app.add_middleware(
-        AuthMiddleware, api_key=settings.api_key.get_secret_value() if settings.api_key else None
+    app = FastAPI(
+        title="Octavo", version=version("octavo"), lifespan=lifespan, docs_url=None, redoc_url=None
     )
+    app.openapi = functools.cache(lambda: describe_api(app))  # type: ignore[method-assign]
+    app.state.service = service
+    routers = [module.router for module in (chat, completions, responses, messages, tokens, status)]
+    for router in *routers, page.router:
+        app.include_router(router)
+    handle_failures(app, service.refusals, [*_route_names(routers), "GET /", "GET /docs"])
+    settings = service.settings
+    api_key = settings.api_key.get_secret_value() if settings.api_key else None
+    app.add_middleware(AuthMiddleware, api_key=api_key, refusals=service.refusals)
     if origins := [origin.strip().rstrip("/") for origin in settings.allowed_origins if origin]:
         app.add_middleware(
             CORSMiddleware,
@@ -43,3 +49,8 @@ def create_app(
             expose_headers=["x-request-id", "request-id", "retry-after"],
         )
     return app
+
+
+def _route_names(routers: list[APIRouter]) -> list[str]:
+    routes = [route for router in routers for route in router.routes if isinstance(route, APIRoute)]
+    return [f"{method} {route.path_format}" for route in routes for method in route.methods or ()]

@@ -12,6 +12,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 from octavo.diagnostics.errors import ApiError, BadRequest, Overloaded, Unavailable
 from octavo.gateway import limits
 from octavo.gateway.failures import error_response
+from octavo.gateway.refusals import Refusals
 
 _LINGER_S = 5  # closing on a client that is still sending would reset it before it reads why
 
@@ -50,10 +51,10 @@ class RequestMemory:
 
 
 class Connection(HttpToolsProtocol):
-    def __init__(self, memory: RequestMemory, **options: Any) -> None:
+    def __init__(self, memory: RequestMemory, refusals: Refusals, **options: Any) -> None:
         super().__init__(**options)
         self.is_receiving = False  # part of a request has come
-        self._memory, self._is_refused = memory, False
+        self._memory, self._refusals, self._is_refused = memory, refusals, False
         self._is_in_body = False
         self._head_bytes = 0  # since the last byte of a body, so trailers count too
         self._unanswered: deque[RequestResponseCycle] = deque()
@@ -136,17 +137,22 @@ class Connection(HttpToolsProtocol):
         self._abandon()
         if self.transport.is_closing():
             return
+        scope: Any = self.scope if self._is_in_body else {"client": self.client}
+        request_id = scope.get("state", {}).get("request_id") or uuid.uuid4().hex
+        if not self._is_answered_early:
+            self._refusals.record(error, request_id, scope)
         is_next = not self._is_answered_early and not self._awaits_earlier_reply
         if is_next and not any(cycle.response_started for cycle in self._unanswered):
-            response = error_response(error, self.scope["path"] if self._is_in_body else "")
+            response = error_response(error, scope.get("path", ""))
             lines = [
                 f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}",
                 *(f"{name}: {value}" for name, value in response.headers.items()),
-                f"x-request-id: {uuid.uuid4().hex}",
+                f"x-request-id: {request_id}",
                 "connection: close\r\n\r\n",
             ]
             self.transport.write("\r\n".join(lines).encode() + response.body)
-        self.transport.write_eof()
+        if self.transport.can_write_eof():  # TLS cannot
+            self.transport.write_eof()
         self._resume_reading()
         self._timer = self.loop.call_later(_LINGER_S, self.transport.abort)
 

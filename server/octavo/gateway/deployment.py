@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import ApiError, Unavailable
-from octavo.gateway.admission import Admission
+from octavo.gateway.admission import Admission, Backlog
 from octavo.gateway.metrics import Metrics
 from octavo.gateway.served_model import ServedModel
 from octavo.gateway.supervisor import Supervisor
@@ -22,7 +22,8 @@ class Deployment:
         self.name = self.names[0]  # for replies and metrics
         self.task: Task | None = None  # until the model has loaded
         self.metrics = Metrics(self.name)
-        self.admission = Admission(settings.max_num_seqs + settings.max_queued_requests)
+        places = settings.max_num_seqs + settings.max_queued_requests
+        self.admission = Admission(places, Backlog(settings.max_num_seqs, places))
         self.supervisor = Supervisor(settings, self._load, self.metrics.record_stats)
         self.draining = False
         path = settings.chat_template

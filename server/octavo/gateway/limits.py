@@ -21,3 +21,6 @@ TOOLS = 256
 GRAMMAR_CHARACTERS = 256 << 10
 TOP_LOGPROBS = 20
 PROMPT_LOGPROBS = 3_000_000  # in one request: scored tokens times their entries
+MARKDOWN_CHARACTERS = 64 << 10  # of a reply that the page formats
+MARKDOWN_CELLS = 30_000
+MARKDOWN_TEXTS = 16  # that wait to be formatted

@@ -18,7 +18,13 @@ from octavo.protocol.messages import Ready, Stats
 _SECONDS = [base * 10**power for power in range(-3, 3) for base in (1, 2.5, 5, 7.5)]
 _TOKENS = [base * 10**power for power in range(6) for base in (1, 2, 5)]
 OUTCOMES = "stop", "length", "abort", "error"
-REJECTIONS = "overloaded", "unavailable"
+REJECTIONS = {
+    400: "bad_request",  # and any status that is not here
+    401: "unauthorized",
+    404: "not_found",
+    429: "overloaded",
+    503: "unavailable",
+}
 
 
 class Metrics:
@@ -59,7 +65,7 @@ class Metrics:
         }
         self.outcomes = by("finished_reason", OUTCOMES, "vllm:request_success", "Ended sequences.")
         self.rejections = by(
-            "reason", REJECTIONS, "octavo_rejections", "Requests with a 429 or 503."
+            "reason", (*REJECTIONS.values(),), "octavo_rejections", "Requests with a 4xx or 503."
         )
         self.first_token = seconds("time_to_first_token", "From arrival to the first token.")
         self.between_tokens = seconds("inter_token_latency", "From one output to the next.")

@@ -9,17 +9,23 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from octavo.diagnostics.errors import Unauthorized
 from octavo.gateway.failures import error_response
+from octavo.gateway.refusals import Refusals
 
-OPEN_PATHS = frozenset({"/", "/health", "/livez", "/metrics", "/docs", "/openapi.json"})
+_OPEN_PATHS = frozenset({"/", "/health", "/livez", "/metrics", "/docs", "/openapi.json"})
 _ID_HEADERS = b"x-request-id", b"request-id"  # OpenAI's and Anthropic's
 _SAFE_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+
+
+def needs_key(path: str) -> bool:
+    return path not in _OPEN_PATHS and not path.startswith("/static/")
 
 
 class AuthMiddleware:
     """Plain ASGI: Starlette's BaseHTTPMiddleware would hide disconnects from the routes."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+    def __init__(self, app: ASGIApp, api_key: str | None, refusals: Refusals) -> None:
         self._app, self._key = app, api_key.encode() if api_key else None
+        self._refusals = refusals
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -36,11 +42,15 @@ class AuthMiddleware:
             await send(message)
 
         app = self._app
-        if self._key and scope["path"] not in OPEN_PATHS and not _has_key(headers, self._key):
+        if self._key and needs_key(scope["path"]) and not _has_key(headers, self._key):
             message = (
                 "Send the server's API key as `Authorization: Bearer KEY` or `x-api-key: KEY`."
             )
-            app = error_response(Unauthorized(message, code="invalid_api_key"), scope["path"])
+            is_given = "authorization" in headers or "x-api-key" in headers
+            cause = "The API key is wrong" if is_given else "No API key was sent"
+            error = Unauthorized(message, code="invalid_api_key", cause=cause)
+            self._refusals.record(error, request_id, scope)
+            app = error_response(error, scope["path"])
         return await app(scope, receive, send_with_id)
 
 

@@ -69,7 +69,7 @@ async def _serve(models: list[Settings], listener: socket.socket) -> None:
         )
     config = uvicorn.Config(
         create_app(service, on_supervisor_end),
-        http=functools.partial(Connection, RequestMemory()),  # type: ignore[arg-type]
+        http=functools.partial(Connection, RequestMemory(), service.refusals),  # type: ignore[arg-type]
         ws="none",
         lifespan="on",
         log_config=None,

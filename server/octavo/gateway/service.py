@@ -12,6 +12,7 @@ from octavo.diagnostics.logs import about_model
 from octavo.gateway.deployment import Deployment
 from octavo.gateway.metrics import Metrics
 from octavo.gateway.planner import plan_together
+from octavo.gateway.refusals import Refusals
 from octavo.protocol.messages import Task
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ class Service:
         self.deployments = [Deployment(settings, self._announce) for settings in models]
         self.started_at = int(time.time())
         self.hurry = asyncio.Event()  # set by a second signal
+        self.refusals = Refusals(self._metrics_for)
         self._url = url
         self._by_name = {name: each for each in self.deployments for name in each.names}
         self._running: dict[Deployment, asyncio.Task[None]] = {}
@@ -66,7 +68,7 @@ class Service:
         deployment.check_ready()
         return deployment
 
-    def metrics_for(self, error: ApiError) -> Metrics:
+    def _metrics_for(self, error: ApiError) -> Metrics:
         """An error that came before a model was chosen counts against the first."""
         return self._by_name.get(error.model_name, self.deployments[0]).metrics
 

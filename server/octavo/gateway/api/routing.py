@@ -9,7 +9,6 @@ import msgspec
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict, model_validator
-from starlette.requests import ClientDisconnect
 
 from octavo.diagnostics.errors import BadRequest, TooLarge
 from octavo.gateway import limits
@@ -79,13 +78,10 @@ async def _read(request: Request) -> bytearray:
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise BadRequest("Send the body uncompressed, with no `Content-Encoding`.")
     body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limits.BODY_BYTES:
-                raise too_large
-    except ClientDisconnect:
-        raise BadRequest("The client left.") from None
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > limits.BODY_BYTES:
+            raise too_large
     return body
 
 
@@ -116,8 +112,8 @@ class _BoundedRoute(APIRoute):
         return handle
 
 
-def make_router() -> APIRouter:
-    return APIRouter(route_class=_BoundedRoute)
+def make_router(include_in_schema: bool = True) -> APIRouter:
+    return APIRouter(route_class=_BoundedRoute, include_in_schema=include_in_schema)
 
 
 async def _service(request: Request) -> Service:

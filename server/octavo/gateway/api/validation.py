@@ -59,7 +59,7 @@ def validate[Model: BaseModel](models: Sequence[type[Model]], body: object) -> M
         return request
     sentences = [f"{problem.param or 'The body'}: {problem.reason}" for problem in problems]
     message = " ".join(text if text[-1] in ".?" else f"{text}." for text in sentences)
-    raise BadRequest(message, param=problems[0].param or None)
+    raise BadRequest(message, param=problems[0].param or None, cause=problems[0].reason)
 
 
 @functools.cache
