@@ -31,9 +31,9 @@ test-vllm: .venv/has-tests .venv-vllm/has-vllm
 test-clients: .venv/has-tests .clients/has-clients
 	bwrap --dev-bind / / --unshare-net $(BIN)/pytest tests/clients $(FLAGS)
 
-# Needs micromamba, Chromium, curl and openssl.
+# Needs micromamba, Chromium, curl, openssl and systemd-analyze.
 test-deploy: .venv/has-tests .tools/has-tools
-	$(INSTALL) --quiet playwright
+	$(INSTALL) --quiet playwright axe-playwright-python
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest tests/deploy $(FLAGS)
 
 # Needs root, Buildah, bubblewrap, debootstrap and micromamba.

@@ -66,7 +66,7 @@ def rows_of(backend_for, cache_dir):
 
 
 def test_the_command_prints_figures_for_both_generations(backend_for, tiny, cache_dir, monkeypatch):
-    monkeypatch.setattr(cli, "configure_logging", lambda _: None)  # the runner's streams close
+    monkeypatch.setattr(cli, "configure_logging", lambda *_: None)  # the runner's streams close
     backend_for(tiny(), load=False)
     command = [str(tiny()), "--backend=hpu", "--tokens=100", "--json", f"--cache-dir={cache_dir}"]
     aligned = set()

@@ -184,7 +184,8 @@ def test_overload_gets_a_429_and_a_closed_stream_frees_its_place(serve):
     with server.connect(**LONG, n=2, stream=True):
         wait_for(lambda: server.metric("vllm:num_requests_waiting") == 1)
         refused = server.complete(prompt=["a", "b"])
-        assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+        assert refused.status_code == 429
+        assert f"again in {refused.headers['retry-after']} s" in refused.json()["error"]["message"]
         assert server.metric("octavo_rejections_total", reason="overloaded") == 1
     server.wait_running(0)
     assert server.complete(prompt=["a", "b", "c"], max_tokens=1).status_code == 200

@@ -1,5 +1,6 @@
 """Octavo works when it is installed as users install it, away from the checkout."""
 
+import re
 import shutil
 import sys
 import venv
@@ -57,3 +58,8 @@ def test_it_serves_with_all_its_files_and_no_torch(installed, tiny, tmp_path):
     with daemon(tmp_path / "log", *command, ready_url=f"http://127.0.0.1:{port}/health") as client:
         body = {"prompt": "Once", "max_tokens": 5, "ignore_eos": True}
         assert client.post("/v1/completions", json=body).json()["usage"]["completion_tokens"] == 5
+        for page in "/", "/docs":
+            files = re.findall(r'"(static/.+?)"', client.get(page).text)
+            assert {client.get(f"/{name}").status_code for name in files} == {200}
+        assert "/v1/chat/completions" in client.get("/openapi.json").json()["paths"]
+        assert "<em>" in client.post("/page/markdown", json={"text": "*a*"}).json()["html"]

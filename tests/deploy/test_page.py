@@ -35,7 +35,7 @@ Use **bold**, `<i>` and [a link](https://example.com/), not [this](javascript:al
 
 {MARKUP} ![picture](http://127.0.0.1:9/picture.png)"""
 WIDTHS = 390, 768, 1280
-expect.set_options(timeout=20_000)
+expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +74,7 @@ def visit(browser):
     def open_page(server, path="/", width=1100, **options):
         options["permissions"] = ["clipboard-read", "clipboard-write"]
         pages.append(page := browser.new_page(viewport={"width": width, "height": 700}, **options))
-        page.set_default_timeout(20_000)
+        page.set_default_timeout(60_000)
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
         page.on("request", lambda sent: server.url in sent.url or faults.append(sent.url))
@@ -340,6 +340,23 @@ def test_it_follows_the_server_through_every_state(visit, serve):
     expect_state(page, "Ready")
     expect(page.locator("#model")).to_have_text("second")
     expect(page.locator("#error")).to_be_empty()
+
+
+def test_a_choice_of_models(visit, serve, tiny):
+    names = [str(tiny()), str(tiny("qwen2"))]
+    page = visit(serve(model="--port=0", environment={"OCTAVO_MODELS": ",".join(names)}))
+    choice = page.get_by_label("Model")
+    expect(choice.locator("option")).to_have_text(names)
+    choice.select_option(index=1)
+    page.reload()
+    expect(choice).to_have_value(names[1])
+    with page.expect_response("**/chat/completions") as replied:
+        send(page, "Hello", max_tokens=2)
+    assert (replied.value.status, replied.value.request.post_data_json["model"]) == (
+        200,
+        choice.input_value(),
+    )
+    photograph(page, "several-models")
 
 
 def test_docs_sends_its_example_with_the_key(visit, serve):

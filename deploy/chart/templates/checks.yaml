@@ -2,6 +2,8 @@
 {{- $config := .Values.config }}
 {{- range $name, $advice := dict
   "api_key" "a ConfigMap is not secret. Set apiKey.existingSecret or apiKey.value"
+  "ssl_certfile" "the probes and Prometheus use plain HTTP. End TLS at an ingress or a gateway"
+  "ssl_keyfile" "the probes and Prometheus use plain HTTP. End TLS at an ingress or a gateway"
   "host" "the chart sets it"
   "port" "the chart sets it. Set service.port"
   "start_timeout" "the startup probe must match it. Set startupSeconds"

@@ -52,7 +52,7 @@ def _command(run: Callable[..., None]) -> click.Command:
         configure_logging("text")
         with _ending_on_errors():
             models = load_models(flags, os.environ, config)
-            configure_logging(models[0].log_format)
+            configure_logging(models[0].log_format, models[0].log_level)
             if not takes_several and len(models) > 1:
                 raise OctavoError(f"{run.__name__} takes one model. Name it, even with --config.")
             run(models if takes_several else models[0], **values)

@@ -79,8 +79,7 @@ _VLLM = {
     "--hf-token": _lacking("Set HF_TOKEN."),
     "--seed": _only("0 -1", _IN_REQUESTS),
     "--generation-config --override-generation-config": _only("auto", _IN_REQUESTS),
-    "--uvicorn-log-level": _only("info", "Drop it: the log has one line for each request."),
-    "--ssl-keyfile --ssl-certfile": _lacking("Octavo has no TLS. Put a proxy before it."),
+    "--uvicorn-log-level": _same("log_level"),
     "--data-parallel-size -dp": _only("1", "Run several replicas behind a router."),
     "--pipeline-parallel-size -pp": _only("1", "On the vllm back end, pass it in --vllm-args."),
     "--load-format": _only("auto safetensors", _PASS_THROUGH),
@@ -102,6 +101,8 @@ _LLAMA_SERVER = {
     "-a --alias": _same("served_model_name", convert=lambda names: str(names).split(",")),
     "-md -hfd --model-draft --spec-draft-model": _same("draft_model"),
     "--chat-template-file": _same("chat_template"),
+    "--ssl-cert-file": _same("ssl_certfile"),
+    "--ssl-key-file": _same("ssl_keyfile"),
     "--cors-origins": _same("allowed_origins"),
     "-fa --flash-attn -b --batch-size": _NEEDLESS,
     "--jinja -cb --cont-batching --cache-prompt --metrics -kvu --kv-unified --no-mmproj "

@@ -169,6 +169,10 @@ class ServerSettings(_Group):
     """The port to listen on."""
     api_key: Annotated[SecretStr, Field(min_length=1)] | None = None
     """A key that clients must send. Default: $VLLM_API_KEY, or none."""
+    ssl_certfile: _UserPath | None = None
+    """A PEM certificate, with its chain. With it, the server speaks HTTPS only."""
+    ssl_keyfile: _UserPath | None = None
+    """The certificate's private key, if that is not in the same file."""
     allowed_origins: Annotated[list[str], BeforeValidator(split_list)] = []
     """Origins whose web pages may call the API, separated by commas."""
     cache_dir: _UserPath = Field(default_factory=_default_cache_dir)
@@ -179,6 +183,8 @@ class ServerSettings(_Group):
     """Seconds that accepted requests get to finish after SIGTERM."""
     log_format: Annotated[Literal["text", "json"], _any_case] = "text"
     """How log lines are written."""
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _any_case] = "info"
+    """warning leaves out the line for each served request. debug adds libraries' lines."""
 
 
 class Settings(

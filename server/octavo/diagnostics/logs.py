@@ -58,11 +58,13 @@ class _Json(logging.Formatter):
         return json.dumps(line)
 
 
-def configure_logging(log_format: str) -> None:
+def configure_logging(log_format: str, level: str = "info") -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if log_format == "json" else _Text())
-    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
-    logging.getLogger("octavo").setLevel(logging.INFO)
+    # Libraries are a level quieter. Their debugging lines could hold a request's text.
+    libraries = {"debug": logging.INFO, "error": logging.ERROR}.get(level, logging.WARNING)
+    logging.basicConfig(level=libraries, handlers=[handler], force=True)
+    logging.getLogger("octavo").setLevel(level.upper())
 
 
 @contextmanager

@@ -19,6 +19,7 @@ class Backlog:
         self, running: int, limit: int, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._running, self._limit, self._clock = running, limit, clock
+        self._ended = self._busy_s = self._recorded_at = self._booked_until = 0.0
         self._reset()
 
     def record(self, held: int, ended: int) -> None:
@@ -44,7 +45,7 @@ class Backlog:
 
     def _reset(self) -> None:
         # Until sequences end, there is only the usual pace. It counts as one batch of them.
-        self._ended = float(self._running)
+        self._ended = self._running
         self._busy_s = self._running * _USUAL_SEQUENCE_S
         self._recorded_at = self._booked_until = self._clock()
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import gc
+import logging
 import os
 import resource
 import signal
@@ -19,6 +20,9 @@ from octavo.diagnostics.errors import OctavoError
 from octavo.gateway.app import create_app
 from octavo.gateway.connection import Connection, RequestMemory
 from octavo.gateway.service import Service
+from octavo.gateway.tls import check_certificate
+
+log = logging.getLogger(__name__)
 
 _UNREAD_TIMEOUT_MS = 120_000  # a client that reads nothing for this long is dropped
 _FLUSH_S = 2  # for last replies to reach clients, after the drain
@@ -49,7 +53,8 @@ def _listen(host: str, port: int) -> socket.socket:
 async def _serve(models: list[Settings], listener: socket.socket) -> None:
     settings = models[0]
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    service = Service(models, f"http://{host}:{listener.getsockname()[1]}")
+    scheme = "https" if settings.ssl_certfile else "http"
+    service = Service(models, f"{scheme}://{host}:{listener.getsockname()[1]}")
     stop = asyncio.Event()
     failures: list[BaseException] = []
 
@@ -63,14 +68,22 @@ async def _serve(models: list[Settings], listener: socket.socket) -> None:
         await service.drain()
         server.should_exit = True
 
-    for number in signal.SIGTERM, signal.SIGINT:
-        asyncio.get_running_loop().add_signal_handler(
-            number, lambda: (service.hurry if stop.is_set() else stop).set()
-        )
+    def on_signal(number: signal.Signals) -> None:
+        if not stop.is_set():
+            log.info("Stopping on %s", number.name)
+            stop.set()
+        elif number != signal.SIGHUP:  # which a closing terminal sends twice
+            service.hurry.set()
+
+    for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as nohup has it
+            asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
     config = uvicorn.Config(
         create_app(service, on_supervisor_end),
         http=functools.partial(Connection, RequestMemory(), service.refusals),  # type: ignore[arg-type]
         ws="none",
+        ssl_certfile=settings.ssl_certfile,
+        ssl_keyfile=settings.ssl_keyfile,
         lifespan="on",
         log_config=None,
         access_log=False,
@@ -89,6 +102,7 @@ async def _serve(models: list[Settings], listener: socket.socket) -> None:
 
 
 def serve(models: list[Settings]) -> None:
+    check_certificate(models[0].ssl_certfile, models[0].ssl_keyfile)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # the usual 1,024 would refuse connections before a 429
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

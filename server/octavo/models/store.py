@@ -56,7 +56,8 @@ def ensure_entry(
                     if entry.exists():
                         log.warning("%s is damaged. Building it again", damaged)
                     with _drafting(entry, source) as draft:
-                        _build(draft, lock, (settings.log_format, builder, draft, arguments))
+                        logs = settings.log_format, settings.log_level
+                        _build(draft, lock, (logs, builder, draft, arguments))
                 hold(entry, settings)
         except OSError as error:
             raise OctavoError(
@@ -155,9 +156,9 @@ def _build(draft: Path, lock: int, job: object) -> None:
 
 def _run_builder() -> None:
     """Reads a job from standard input, and writes a foreseen failure to standard output."""
-    name, (log_format, builder, draft, arguments) = pickle.load(sys.stdin.buffer)
+    name, (logs, builder, draft, arguments) = pickle.load(sys.stdin.buffer)
     logged_model.set(name)
-    configure_logging(log_format)
+    configure_logging(*logs)
     with open(os.dup(1), "wb") as failure:
         os.dup2(2, 1)  # libraries print
         try:

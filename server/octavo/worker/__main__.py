@@ -164,7 +164,7 @@ def main() -> None:
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
     settings, *others = models = pickle.load(sys.stdin.buffer)
-    configure_logging(settings.log_format)
+    configure_logging(settings.log_format, settings.log_level)
     faulthandler.enable()  # names a native crash, and where it happened
     try:
         if others:
