@@ -20,7 +20,7 @@
 {{- end }}
 {{- end }}
 {{- range $entry := $entries }}
-{{- range list "models" "host" "port" "api_key" "allowed_origins" "cache_dir" "memory_budget" "drain_timeout" "start_timeout" "log_format" }}
+{{- range list "models" "host" "port" "api_key" "allowed_origins" "cache_dir" "memory_budget" "drain_timeout" "start_timeout" "log_format" "log_level" "ssl_certfile" "ssl_keyfile" }}
 {{- if hasKey $entry . }}{{ fail (printf "Remove %s from config.models: it is for the whole server." .) }}{{ end }}
 {{- end }}
 {{- end }}
