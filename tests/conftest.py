@@ -84,7 +84,10 @@ def make_row(cache_dir):
 
 @pytest.fixture(scope="session")
 def make_engine(tiny, backend_for, make_row):
-    """On `cpu`. `drafter` is "lookup", or the family of a draft model."""
+    """On `cpu`. `drafter` is "lookup", or the family of a draft model.
+
+    Beside its `blocks`, the cache has room for so many sequences' recurrent `states`.
+    """
 
     @functools.cache
     def parts(family, weights, cache, threads, _role):
@@ -94,14 +97,16 @@ def make_engine(tiny, backend_for, make_row):
         tokenizer = backend_for(tiny(family), load=False).model.tokenizer_file
         return executor, GrammarCompiler(tokenizer, models.VOCAB, [models.EOS])
 
-    def make(model=executors.USUAL, threads=2, blocks=200, budget=192, running=8, drafter=None):
+    def make(
+        model=executors.USUAL, threads=2, blocks=200, budget=192, running=8, drafter=None, states=4
+    ):
         executor, grammars = parts(*model, threads, "served")  # full of earlier tests' leavings
-        executor.block_count = blocks
+        executor.block_count = blocks + states * executor.recurrent.most_blocks
         draft = None
         if drafter not in (None, "lookup"):
             small, _ = parts(drafter, "bf16" if drafter == "llama" else "int8", "int8", 1, "draft")
             sizes = {"vocab_size": models.VOCAB - 3, "max_len": 512}
-            small.block_count = min(blocks, 200)
+            small.block_count = min(blocks, 200) + states * small.recurrent.most_blocks
             draft = DraftModel(small, make_row(models.VOCAB), StepClock(128), **sizes)
         return PagedEngine(
             executor,
@@ -112,6 +117,7 @@ def make_engine(tiny, backend_for, make_row):
             max_running=running,
             step_tokens=budget,
             speculator=drafter and executors.EagerSpeculator(draft),
+            message_ends=[models.EOS],
         )
 
     return make

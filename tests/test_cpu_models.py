@@ -34,12 +34,38 @@ def test_every_family_has_a_tiny_config():
 
 
 @pytest.mark.parametrize("family", models.CPU_FAMILIES)
-def test_each_family_matches_transformers_in_every_format(family, tiny, backend_for):
-    expected = expected_logits(tiny(family), TOKENS)
+def test_each_family_matches_transformers(family, tiny, backend_for):
+    got = logits_of(backend_for(tiny(family), **EXACT).executor, TOKENS)
+    assert relative_error(got, expected_logits(tiny(family), TOKENS)) < error_bound("bf16", "bf16")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", models.CPU_FAMILIES)
+def test_each_family_matches_transformers_in_every_format_past_1000_tokens(
+    family, tiny, backend_for
+):
+    tokens = np.random.default_rng(1).integers(0, 256, 1200).tolist()
+    expected = expected_logits(tiny(family), tokens)
     for weights, cache in CPU_FORMATS:
-        loaded = backend_for(tiny(family), backend="cpu", weights=weights, kv_cache_dtype=cache)
-        error = relative_error(logits_of(loaded.executor, TOKENS), expected)
-        assert error < error_bound(weights, cache), (weights, cache)
+        options = {"weights": weights, "kv_cache_dtype": cache, "kv_cache_size": "32MiB"}
+        got = logits_of(backend_for(tiny(family), backend="cpu", **options).executor, tokens)
+        for part in slice(150), slice(1000, None):
+            error = relative_error(got[part], expected[part])
+            assert error < error_bound(weights, cache), (weights, cache, part)
+
+
+def test_a_short_context_gets_longropes_short_factors(tiny, backend_for):
+    folder, tokens = tiny("phi3_longrope"), TOKENS[:128]
+    short, long = (
+        logits_of(backend_for(folder, max_model_len=length, **EXACT).executor, tokens)
+        for length in (128, 129)
+    )
+    expected = expected_logits(folder, tokens)
+    assert (
+        relative_error(short, expected)
+        < error_bound("bf16", "bf16")
+        < relative_error(long, expected)
+    )
 
 
 @pytest.mark.parametrize("family", models.MOE_FAMILIES)

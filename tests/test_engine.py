@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from octavo.backends.cpu.cache_layout import CacheLayout
-from octavo.engine.cache.groups import Window
+from octavo.engine.cache.groups import Recurrent, Window
 from octavo.engine.cache.manager import BlockTable, CacheManager
 from octavo.engine.clock import StepClock, WeightReads
 from octavo.engine.interfaces import Chunk
@@ -49,6 +49,9 @@ prompts = st.builds(
             ("gemma2", "int8", "fp8_e4m3"),
             ("granitemoe", "int8", "fp8_e4m3"),
             ("qwen2_moe", "bf16", "bf16"),
+            ("qwen3_5", "int8", "fp8_e4m3"),
+            ("nemotron3", "bf16", "bf16"),
+            ("lfm2", "int8", "fp8_e5m2"),
         ]
     ),
     work=st.lists(st.tuples(st.integers(0, 12), prompts, samplings), min_size=2, max_size=6),
@@ -59,7 +62,8 @@ prompts = st.builds(
             "blocks": st.sampled_from([13, 16, 200]),
             "budget": st.sampled_from([3, 17, 64, 192]),
             "running": st.sampled_from([2, 8]),
-            "drafter": st.sampled_from([None, "lookup", "llama", "qwen3", "mistral"]),
+            "drafter": st.sampled_from([None, "lookup", "llama", "qwen3", "mistral", "qwen3_5"]),
+            "states": st.sampled_from([1, 2, 9]),
         }
     ),
 )
@@ -229,7 +233,9 @@ def test_every_running_sequence_advances_in_every_step(tiny, backend_for):
 
 @pytest.mark.parametrize("window", [1, 16, 17, 40])
 def test_a_window_holds_the_blocks_that_its_next_token_sees_and_no_earlier_one(window):
-    executor = SimpleNamespace(block_tokens=16, block_count=9, cache_groups=(Window(window),))
+    executor = SimpleNamespace(
+        block_tokens=16, block_count=9, cache_groups=(Window(window),), recurrent=Recurrent()
+    )
     cache, table = CacheManager(executor, step_tokens=1), BlockTable(1, lambda block: block)
     for position in range(200):
         assert cache.reserve(table, position + 1)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from octavo.diagnostics.errors import OctavoError
-from octavo.engine.cache.groups import Full
+from octavo.engine.cache.groups import Full, Recurrent
 from octavo.engine.cache.manager import BlockTable
 from octavo.engine.clock import StepClock, WeightReads
 from octavo.engine.draft_model import DraftModel
@@ -156,7 +156,11 @@ def draft_speed_up(monkeypatch, make_row, pass_seconds, is_right):
         return 9 * np.eye(99, dtype=np.float32)[(batch.token_ids[batch.logit_rows] + 1) * is_right]
 
     executor = SimpleNamespace(
-        block_tokens=16, block_count=3, cache_groups=(Full(),), forward=forward
+        block_tokens=16,
+        block_count=3,
+        cache_groups=(Full(),),
+        recurrent=Recurrent(),
+        forward=forward,
     )
     draft = DraftModel(executor, make_row(99), StepClock(10**6), vocab_size=99, max_len=99)
     clock, speculator = StepClock(hidden_size=10**6), Speculator(draft)

@@ -4,6 +4,7 @@ import collections
 
 import numpy as np
 
+from octavo.backends.cpu.layer_runner import plan_in_place
 from octavo.engine.interfaces import Batch, Chunk
 from octavo.engine.speculation import Speculator
 
@@ -33,10 +34,11 @@ def logits_of(executor, tokens, chunk=50, blocks=None, start=0):
     """Each cache group keeps all its blocks."""
     count, parts = -(-len(tokens) // executor.block_tokens), []
     blocks = blocks or np.arange(count * len(executor.cache_groups)).reshape(-1, count)
-    assert np.max(blocks) < executor.block_count
+    assert np.max(blocks) + executor.recurrent.most_blocks < executor.block_count
     for first in range(start, len(tokens), chunk):
         part = tokens[first : first + chunk]
-        run = Chunk(part, first, blocks, range(len(part)))
+        states = plan_in_place(executor.recurrent, np.max(blocks) + 1, first, first + len(part))
+        run = Chunk(part, first, blocks, range(len(part)), states)
         parts.append(executor.forward(Batch.of([run], executor.block_tokens)).copy())
     return np.concatenate(parts)
 

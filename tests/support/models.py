@@ -61,6 +61,18 @@ _GEMMA4 = _GATED | {
     "global_head_dim": 128,
     "final_logit_softcapping": 4.0,
 }
+_DELTA = _GATED | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 48,
+}
+_SHARED_EXPERT = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 100}
+_SHARED_EXPERT |= {"shared_expert_intermediate_size": 90}
+_CONVOLVED = _GATED | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 TINY = {
     "llama": ("llama", _GATED | {"head_dim": 64, "tie_word_embeddings": True}),
     "llama2": ("llama", {"intermediate_size": 128, "attention_bias": True, "mlp_bias": True}),
@@ -173,6 +185,35 @@ TINY = {
         | {"num_experts": 6, "top_k_experts": 2},
     ),
     "gemma4_unified": ("gemma4_unified_text", _GEMMA4 | {"attention_k_eq_v": True}),
+    "qwen3_5": (
+        "qwen3_5_text",
+        _DELTA | {"head_dim": 128, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    ),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _DELTA | _SHARED_EXPERT | {"linear_num_value_heads": 2}),
+    "qwen3_next": ("qwen3_next", _DELTA | _SHARED_EXPERT | {"linear_key_head_dim": 40}),
+    "lfm2": ("lfm2", _CONVOLVED | {"conv_bias": True, "block_multiple_of": 32}),
+    "lfm2_moe": (
+        "lfm2_moe",
+        _CONVOLVED
+        | {"num_dense_layers": 1, "moe_intermediate_size": 100, "routed_scaling_factor": 1.5}
+        | {"num_experts": 6, "num_experts_per_tok": 2},
+    ),
+    "granite4": (
+        "granitemoehybrid",
+        _GATED
+        | {"num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"]}
+        | {"mamba_n_heads": 8, "mamba_d_state": 64, "shared_intermediate_size": 90}
+        | {"num_local_experts": 6, "num_experts_per_tok": 3}
+        | {"residual_multiplier": 0.4, "attention_multiplier": 0.1, "logits_scaling": 2.0},
+    ),
+    "nemotron3": (
+        "nemotron_h",
+        _EXPERTS
+        | {"num_hidden_layers": 5, "hybrid_override_pattern": "ME*M-", "time_step_min": 1e-6}
+        | {"mamba_num_heads": 6, "mamba_head_dim": 64, "n_groups": 2, "ssm_state_size": 80}
+        | {"n_routed_experts": 6, "num_experts_per_tok": 2, "routed_scaling_factor": 1.5}
+        | {"moe_shared_expert_intermediate_size": 90},
+    ),
     "gemma": ("gemma", _GATED | {"head_dim": 32}),
     "glm": ("glm", _GATED | {"head_dim": 32}),
     "gpt_neo": ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 40}),
@@ -208,11 +249,13 @@ def _rule_out_ties(model):
     config = model.config
     count = getattr(config, "num_experts", None) or config.num_local_experts
     levels = torch.linspace(-2, 2, count).bfloat16().float()
-    for name, parameter in model.named_parameters():
-        if "embed" in name:
+    for name, parameter in model.state_dict().items():
+        if re.search("embed_tokens|embeddings", name):
             parameter[:, :count] = levels[torch.rand(len(parameter), count).argsort()]
         elif re.search(r"(\.gate|router(\.proj)?)\.weight", name):
             parameter[:] = torch.eye(count, config.hidden_size)[torch.randperm(count)]
+        elif re.search("expert_bias|correction_bias", name):
+            parameter[:] = torch.tensor([2, -2] + [0] * (count - 2))
         elif re.search(r"(o_proj|down_proj|router)[._]bias", name):
             parameter[..., :count] = 0
         elif re.search("o_proj|out_proj|down_proj|output_linear|w2", name):
@@ -228,11 +271,14 @@ def build(name, has_ties=False, **changes):
     config = transformers.AutoConfig.for_model(model_type, **_COMMON | fields | changes)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
-    for key, tensor in model.state_dict().items():
+    stored_buffers = [pair for pair in model.named_buffers() if pair[0] in model.state_dict()]
+    for key, tensor in [*model.named_parameters(), *stored_buffers]:
         if tensor.ndim == 1:
             tensor += 0.2 * torch.randn_like(tensor)
         else:
             tensor.normal_(0, tensor.shape[-1] ** -0.5)
+        if key.endswith("A_log"):  # so that some heads remember hundreds of tokens
+            tensor[:] = torch.linspace(-6, -1, len(tensor))
         if config.model_type.startswith("gemma4") and "q_norm" in key:
             tensor *= len(tensor) ** -0.5  # its scores have no other scale
         tensor.copy_(tensor.bfloat16())

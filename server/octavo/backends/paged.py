@@ -11,7 +11,7 @@ from octavo.backends.plan import Footprint, MemoryNeeds, Resources, plan_resourc
 from octavo.config.host import Host
 from octavo.config.settings import Settings, flag_name
 from octavo.diagnostics.errors import OctavoError, UnsupportedModel
-from octavo.engine.cache.groups import CacheGroup, Full
+from octavo.engine.cache.groups import NOT_RECURRENT, CacheGroup, Full, Recurrent
 from octavo.engine.clock import StepClock, WeightReads
 from octavo.engine.draft_model import STEP_ROWS, DraftModel
 from octavo.engine.engine import PagedEngine
@@ -92,6 +92,7 @@ class PagedBackend(Backend):
             speculator=Speculator(self._load_draft(kernels), loaded.is_exact)
             if settings.speculation == "lookup"
             else None,
+            message_ends=description.eos_token_ids,
         )
         # Pages the weights in and times a step, ready for the first request.
         engine.add(Request(-1, [0], Sampling(max_tokens=2, logprobs=1)))
@@ -105,12 +106,19 @@ class PagedBackend(Backend):
         token_bytes: int,
         block_tokens: int,
         groups: tuple[CacheGroup, ...] = (Full(),),
+        recurrent: Recurrent = NOT_RECURRENT,
     ) -> Resources:
         """A draft model's weights and cache count with the served model's."""
         description, draft = self.model.description, self._draft
         logits_bytes = 4 * self.step_tokens * description.vocab_size  # the largest buffer by far
         self._footprint = Footprint(
-            weight_bytes, token_bytes, block_tokens, groups, self.step_tokens, logits_bytes
+            weight_bytes,
+            token_bytes,
+            block_tokens,
+            groups,
+            self.step_tokens,
+            logits_bytes,
+            recurrent,
         )
         self._resources = plan_resources(
             self.settings,

@@ -8,11 +8,12 @@ from pydantic import ByteSize
 from octavo.config.host import Host
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
-from octavo.engine.cache.groups import CacheGroup, Full, most_blocks
+from octavo.engine.cache.groups import NOT_RECURRENT, CacheGroup, Full, Recurrent, most_blocks
 
 _WORKING_BYTES = 600 << 20  # both processes, apart from what a `Footprint` counts
 _SPARE_SHARE = 0.1  # of the memory, which a default never touches
 _USUAL_CACHE_BYTES = 4 << 30
+_USUAL_SNAPSHOTS = 48  # of a recurrent state, beside that: a few for each of several conversations
 _CONTEXT_IF_UNSTATED = 2048
 
 
@@ -33,6 +34,11 @@ class Footprint:
     groups: tuple[CacheGroup, ...] = (Full(),)
     step_tokens: int = 0
     buffer_bytes: int = 0
+    recurrent: Recurrent = NOT_RECURRENT
+
+    @property
+    def state_bytes(self) -> int:
+        return self.block_bytes * self.recurrent.state_blocks
 
     @property
     def block_bytes(self) -> int:
@@ -40,9 +46,8 @@ class Footprint:
 
     def context_bytes(self, tokens: int) -> int:
         """Of cache, for one sequence."""
-        return self.block_bytes * most_blocks(
-            self.groups, tokens, self.block_tokens, self.step_tokens
-        )
+        paged = most_blocks(self.groups, tokens, self.block_tokens, self.step_tokens)
+        return self.block_bytes * (paged + self.recurrent.most_blocks)
 
 
 @dataclass(frozen=True)
@@ -113,7 +118,8 @@ def plan_resources(
             f"and {size_text(working_bytes)} to work in."
         )
     modest = modest_cache_bytes(room, host.memory_bytes)
-    usual = min(_USUAL_CACHE_BYTES, modest, settings.max_num_seqs * context_bytes(wanted))
+    usual = min(_USUAL_CACHE_BYTES, settings.max_num_seqs * context_bytes(wanted))
+    usual = min(usual + _USUAL_SNAPSHOTS * served.state_bytes, modest)
     most = room if settings.max_model_len else modest
     cache_bytes = size or max(usual, min(context_bytes(wanted), most), context_bytes(1))
 
@@ -142,6 +148,12 @@ def plan_resources(
         "Cache memory": f"{size_text(cache_bytes)}, {capacity:,} tokens{windows} ({origin})",
         "Context": f"{max_model_len:,} tokens ({context})",
     }
+    if served.recurrent:
+        running = size_text(served.context_bytes(0) - served.state_bytes)
+        reasons["Recurrent state"] = (
+            f"{running} of the cache for each running request, "
+            f"and {size_text(served.state_bytes)} for each snapshot of a prefix"
+        )
     if host.has_amx:
         reasons["AMX"] = "this CPU has it; the openvino and vllm back ends use it, and cpu does not"
     least_cache = size or max(2 * context_bytes(1), context_bytes(settings.max_model_len or 1))

@@ -12,7 +12,7 @@ from octavo.backends.paged import Loaded, PagedBackend
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
 from octavo.engine.cache.manager import BlockTable, CacheManager
-from octavo.engine.interfaces import Batch, Chunk, Logits
+from octavo.engine.interfaces import Batch, Logits
 from octavo.models.description import Model, open_model
 from octavo.quality.fidelity import Fidelity
 from octavo.text.vocabulary import MOST_CHARACTERS_PER_TOKEN, Vocabulary
@@ -131,10 +131,11 @@ def _variants(backend: PagedBackend) -> list[dict[str, object]]:
 def _score(loaded: Loaded, tokens: list[int]) -> Iterator[tuple[int, Logits]]:
     executor = loaded.executor
     cache = CacheManager(executor, _CHUNK_TOKENS)
-    table = BlockTable(len(executor.cache_groups), lambda block: block.to_bytes(4))
+    table = cache.open(lambda block: block.to_bytes(4), 0, 0)
+    assert isinstance(table, BlockTable)
     for start in range(0, len(tokens), _CHUNK_TOKENS):
         cache.reserve(table, len(tokens))
         part = tokens[start : start + _CHUNK_TOKENS]
-        chunk = Chunk(part, start, table.ids, range(len(part)))
+        chunk = cache.chunk(table, part, start, range(len(part)), len(tokens))
         yield start, executor.forward(Batch.of([chunk], executor.block_tokens))
         cache.commit(table, start + len(part))

@@ -55,8 +55,10 @@ class DraftModel:
         self._progress: dict[Sequence, _Progress] = {}
         self._rates = list(_FIRST_RATES)
         self._pass_s = 0.0  # of a pass that only drafts
-        blocks = [[group] for group in range(len(executor.cache_groups))]
-        executor.forward(Batch.of([Chunk([0], 0, blocks, range(1))], executor.block_tokens))  # warm
+        if isinstance(table := self._cache.open(bytes, 0, 1), BlockTable):  # pages the weights in
+            warming = self._cache.chunk(table, [0], 0, range(1), 1)
+            executor.forward(Batch.of([warming], executor.block_tokens))
+            self._cache.free(table)
 
     def keep_only(self, running: list[Sequence]) -> None:
         for sequence in self._progress.keys() - set(running):
@@ -164,8 +166,9 @@ class DraftModel:
         )
 
     def _chunk(self, sequence: Sequence, tokens: list[int], past: int, wanted: range) -> Chunk:
-        known = [min(token, self._shared_ids - 1) for token in tokens]
-        return Chunk(known, past, self._progress[sequence].table.ids, wanted)
+        ids = [min(token, self._shared_ids - 1) for token in tokens]
+        table = self._progress[sequence].table
+        return self._cache.chunk(table, ids, past, wanted, len(sequence.tokens))
 
     def _forward(self, chunks: dict[Sequence, Chunk]) -> Logits:
         started = time.perf_counter()

@@ -3,6 +3,7 @@
 import concurrent.futures
 import logging
 import time
+from collections.abc import Collection
 from concurrent.futures import Future
 
 import numpy as np
@@ -44,11 +45,12 @@ class PagedEngine:
         max_running: int,
         step_tokens: int,
         speculator: Speculator | None,
+        message_ends: Collection[int] = (),
     ) -> None:
         blocks = executor.block_count // len(executor.cache_groups)  # as if each held every layer
         self.capacity = Capacity(max_model_len, executor.block_tokens, blocks)
         self._executor, self._grammars, self._step_tokens = executor, grammars, step_tokens
-        self._cache = CacheManager(executor, step_tokens)
+        self._cache = CacheManager(executor, step_tokens, message_ends)
         # A sequence runs only if every step can give it a token.
         self._scheduler = Scheduler(self._cache, min(max_running, step_tokens))
         self._row, self._clock, self._speculator = row, clock, speculator

@@ -53,7 +53,9 @@ class Scheduler:
             sequence.drafts = drafts
             if tokens := sequence.tokens[start:end] + drafts:
                 wanted = range(sequence.first_needed - start, len(tokens))
-                chunks.append((sequence, Chunk(tokens, start, sequence.table.ids, wanted)))
+                known = len(sequence.tokens)
+                chunk = self._cache.chunk(sequence.table, tokens, start, wanted, known)
+                chunks.append((sequence, chunk))
         return chunks
 
     def _take_out(self, sequence: Sequence) -> None:
@@ -99,6 +101,7 @@ class Scheduler:
         self.waiting.remove(sequence)
         bisect.insort(self.running, sequence, key=self._arrivals.__getitem__)
         sequence.table = opened
+        self._cache.mark_branches(opened, sequence.tokens[: sequence.prompt_tokens])
         if sequence.cached_tokens is None:
             sequence.cached_tokens = opened.computed
         return True
@@ -113,14 +116,15 @@ class Scheduler:
             and self._cache.most_blocks(len(sequence.tokens)) <= room
         )
 
-    def _is_coming(self, sequence: Sequence, block: int) -> bool:
-        """Whether a running sequence is about to compute this very block, which could be reused."""
-        end = (block + 1) * self._cache.block_tokens
-        return end <= sequence.first_needed and any(
-            other.computed < end <= len(other.tokens)
-            and other.block_hash(block) == sequence.block_hash(block)
-            for other in self.running
-        )
+    def _is_coming(self, sequence: Sequence, hit: int) -> bool:
+        """Whether a running sequence is about to compute more that this one could reuse."""
+        for other in self.running:
+            most = min(sequence.first_needed, len(other.tokens)) // self._cache.block_tokens
+            if other.table and most > other.computed // self._cache.block_tokens:
+                shared = sequence.shared_blocks(other, most)
+                if self._cache.promise(other.table, hit, shared):
+                    return True
+        return False
 
     def _share(self, budget: int) -> list[tuple[Sequence, int]]:
         """Decoding comes first. Of the rest, the oldest prefill gets half, so that long ones end,

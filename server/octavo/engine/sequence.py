@@ -1,5 +1,6 @@
 """A request's progress through the engine."""
 
+import bisect
 import hashlib
 from array import array
 
@@ -49,6 +50,11 @@ class Sequence:
     def first_needed(self) -> int:
         """The first position whose logits are needed, and which therefore cannot be reused."""
         return self.unscored if self.is_scoring else len(self.tokens) - 1
+
+    def shared_blocks(self, other: "Sequence", most: int) -> int:
+        return bisect.bisect_left(
+            range(most), True, key=lambda block: self.block_hash(block) != other.block_hash(block)
+        )
 
 
 class _BlockHashes:

@@ -12,7 +12,7 @@ from octavo.engine.draft_model import DraftModel
 from octavo.engine.lookup import History
 from octavo.engine.sequence import Sequence
 
-_MOST_DRAFTS = 12
+_MOST_DRAFTS = 12  # a recurrent layer can take back up to a block of them
 _LEAST_THRESHOLD, _MOST_THRESHOLD = 0.08, 0.7  # on a draft token's chance of acceptance
 _DRAFT_ROW_COST = 1.15  # against a prefill's row, which needs no logits
 _SURE_LOOKUP = 3  # draft tokens; with fewer, a draft model is asked instead

@@ -1,5 +1,6 @@
 """The parts that families share, read from a config under transformers' usual keys and names."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -10,9 +11,11 @@ from octavo.models.spec import (
     Activation,
     Attention,
     Block,
+    Convolution,
     Layer,
     Linear,
     LmHead,
+    Mamba2,
     Mlp,
     Module,
     Moe,
@@ -28,6 +31,14 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_tanh",
     "relu2": "relu2",
 }
+
+
+def expect(config: Config, **values: object) -> None:
+    for key, value in values.items():
+        if config[key] != value:
+            raise UnsupportedModel(
+                f"the cpu back end cannot run this family with {key} {config[key]}"
+            )
 
 
 def linear(parent: str, inputs: int, **outputs: int) -> Linear:
@@ -101,6 +112,25 @@ def attention(
     return replace(usual, **changes)
 
 
+def mamba2(
+    config: Config,
+    name: str,
+    convolution: Convolution,
+    norm: RmsNorm,
+    heads: tuple[int, int],
+    keys: tuple[int, int],
+    norm_groups: int,
+) -> Mamba2:
+    """`heads` and `keys` are each a count and a size."""
+    lowest, highest = config.get("time_step_limit") or (0, None)
+    if lowest or (isinstance(highest, int | float) and highest < math.inf):
+        raise UnsupportedModel("the cpu back end has no time_step_limit")
+    hidden, inner = config["hidden_size"], math.prod(heads)
+    first = linear(name, hidden, in_proj=2 * inner + 2 * math.prod(keys) + heads[0])
+    last, sizes = linear(name, inner, out_proj=hidden), (heads[0], *keys, heads[1])
+    return Mamba2(first, first, convolution, name, norm, last, *sizes, norm_groups)
+
+
 def activation(config: Config, key: str = "hidden_act") -> Activation:
     if config[key] not in _ACTIVATIONS:
         raise UnsupportedModel(f"the cpu back end has no {config[key]} activation")
@@ -145,8 +175,9 @@ def qwen_ffn(config: Config, name: str, layer: int) -> Mlp | Moe:
 
 def or_stacked(expert: Mlp, name: str) -> Mlp:
     """Or as transformers 5 can save experts: all in two tensors of the module `name`."""
+    first = "gate_up_proj" if expert.gated else "up_proj"
     return replace(
         expert,
-        gate_up=expert.gate_up | fused(expert.gate_up, f"{name}.gate_up_proj"),
+        gate_up=expert.gate_up | fused(expert.gate_up, f"{name}.{first}"),
         down=expert.down | fused(expert.down, f"{name}.down_proj"),
     )

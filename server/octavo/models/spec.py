@@ -58,6 +58,57 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class Convolution:
+    """Causal, and of each channel by itself."""
+
+    name: str
+    width: int
+    has_bias: bool
+
+
+@dataclass(frozen=True)
+class ShortConv:
+    """output(c * convolution(b * x)), where `input` makes b, c and x."""
+
+    input: Linear
+    convolution: Convolution
+    output: Linear
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """Each head keeps a matrix that decays, takes in a key and a value, and answers a query.
+
+    Queries, keys and values first go through a convolution and SiLU. Answers are gated and normed.
+    """
+
+    input: Linear  # makes queries, keys, values and gates
+    rates: Linear  # makes what sets a token's decay, and how strongly it is written
+    convolution: Convolution
+    name: str  # of the module that has `A_log`, `dt_bias` and perhaps `D`
+    norm: RmsNorm
+    output: Linear
+    heads: int
+    key_heads: int  # which queries have too
+    key_size: int
+    value_size: int
+
+
+@dataclass(frozen=True)
+class GatedDelta(Recurrence):
+    """What is written is the value less what the matrix already answers to the key."""
+
+    is_grouped: bool  # outputs come for each key head in turn, and not for each kind
+
+
+@dataclass(frozen=True)
+class Mamba2(Recurrence):
+    """Keys and queries are its B and C. `input` and `rates` are parts of one matrix."""
+
+    norm_groups: int
+
+
+@dataclass(frozen=True)
 class Mlp:
     """down(activation(gate(x)) * up(x)) or, unless `gated`, down(activation(up(x)))"""
 
@@ -121,7 +172,7 @@ class LmHead:
     soft_cap: float | None = None
 
 
-Module = Attention | Mlp | LayerInput | Moe | LmHead
+Module = Attention | ShortConv | Recurrence | Mlp | LayerInput | Moe | LmHead
 
 
 @dataclass(frozen=True)

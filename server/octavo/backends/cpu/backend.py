@@ -101,7 +101,9 @@ class CpuBackend(PagedBackend):
         )
 
     def _plan_resources(self, weight_bytes: int, layout: CacheLayout) -> Resources:
-        return self.plan_resources(weight_bytes, layout.token_bytes, BLOCK_TOKENS, layout.groups)
+        return self.plan_resources(
+            weight_bytes, layout.token_bytes, BLOCK_TOKENS, layout.groups, layout.recurrent
+        )
 
     def _log_cost(self, measured: Measurements, bf16_cache: list[int]) -> None:
         def spared(layers: list[int]) -> str:

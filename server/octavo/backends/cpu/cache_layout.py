@@ -1,7 +1,8 @@
-"""Where each layer's keys and values lie in the blocks of the KV cache.
+"""Where each layer's keys and values, or its recurrent state, lie in the blocks of the KV cache.
 
 Layers with the same window form cache groups of about one size. A block belongs to one group at a
-time and holds 16 tokens of each of its layers, so that all groups can draw on one pool.
+time and holds 16 tokens of each of its layers, so that all groups can draw on one pool. A
+sequence's recurrent state is spread over blocks of that pool too.
 """
 
 from collections.abc import Sequence
@@ -10,10 +11,13 @@ import numpy as np
 
 from octavo.backends.cpu.kernels.layout import groups_in
 from octavo.backends.cpu.kernels.pages import BLOCK_TOKENS, CACHE_FORMATS, Pages, page_bytes
-from octavo.engine.cache.groups import CacheGroup, Full, Window
+from octavo.backends.cpu.kernels.states import CELL_BYTES, States
+from octavo.backends.cpu.ops.recurrence import recurrence_cells
+from octavo.backends.cpu.ops.short_conv import short_conv_cells
+from octavo.engine.cache.groups import NOT_RECURRENT, CacheGroup, Full, Recurrent, Window
 from octavo.engine.interfaces import Batch
 from octavo.models.formats.tensors import Array
-from octavo.models.spec import Attention, Layer
+from octavo.models.spec import Attention, Layer, Recurrence, ShortConv
 from octavo.simd.memory import allocate
 
 _MOST_GROUPS = 16  # each costs the engine a block table
@@ -33,7 +37,7 @@ class CacheLayout:
         )
         self.groups: tuple[CacheGroup, ...] = tuple(
             Window(window) if window else Full() for window, _ in grouped
-        )
+        ) or (Full(),)
         self.block_bytes = 0
         self._places: dict[int, tuple[int, int, tuple[int, int, int, int]]] = {}
         for number, (_, members) in enumerate(grouped):
@@ -49,9 +53,30 @@ class CacheLayout:
         for index, spec in attention.items():
             if spec.reuses_kv and spec.kv_name in sources:
                 self._places[index] = self._places[sources[spec.kv_name]]
+        self._first_cells: dict[int, tuple[int, int]] = {}
+        self.recurrent = self._place_states(layers)
         self.token_bytes = len(self.groups) * self.block_bytes // BLOCK_TOKENS
         shapes = {shape for _, _, shape in self._places.values()}
-        self._is_mixed = len(self.groups) > 1 and len(shapes) > 1
+        self._is_mixed = bool(self.recurrent) or (len(self.groups) > 1 and len(shapes) > 1)
+
+    def _place_states(self, layers: Sequence[Layer]) -> Recurrent:
+        saved = recent = 0
+        for index, module in (
+            (n, block.module) for n, layer in enumerate(layers) for block in layer
+        ):
+            if isinstance(module, Recurrence | ShortConv):
+                self._first_cells[index] = saved, recent
+                cells = (
+                    short_conv_cells(module)
+                    if isinstance(module, ShortConv)
+                    else recurrence_cells(module)
+                )
+                saved, recent = saved + cells.saved, recent + cells.recent
+        if not saved:
+            return NOT_RECURRENT
+        self.block_bytes = max(self.block_bytes, CELL_BYTES)
+        per_block = self.block_bytes // CELL_BYTES
+        return Recurrent(-(-saved // per_block), -(-recent // per_block))
 
     def allocate(self, block_count: int) -> Array:
         return allocate((block_count, self.block_bytes), np.uint8)
@@ -62,9 +87,15 @@ class CacheLayout:
         number, offset, shape = self._places[layer]
         return Pages(*shape, blocks.reshape(-1)[offset:], self.block_bytes, number)
 
+    def states(self, blocks: Array, layer: int) -> States | None:
+        if layer not in self._first_cells:
+            return None
+        sizes = self.recurrent.state_blocks, self.recurrent.recent_blocks
+        return States(blocks, self.block_bytes, *sizes, *self._first_cells[layer])
+
     def clear_new_blocks(self, blocks: Array, batch: Batch) -> None:
-        """Attention multiplies a page's unwritten tokens by zero, and what a group with other
-        formats left there could be read as NaN."""
+        """Attention multiplies a page's unwritten tokens by zero, and what a state, or a group
+        with other formats, left there could be read as NaN."""
         if self._is_mixed:
             rows = np.flatnonzero(batch.positions % BLOCK_TOKENS == 0)
             columns = batch.table_starts()[rows] + batch.positions[rows] // BLOCK_TOKENS

@@ -32,13 +32,14 @@ def convert(recipe: Recipe, checkpoint: Checkpoint) -> Matrix:
     def norm_weights(norm: RmsNorm, order: Array) -> Array:
         return gather(checkpoint.norm_weights(norm, order.max() + 1), order)
 
+    norm_order = inputs if recipe.input_norm_order is None else recipe.input_norm_order
     norms = [norm_weights(*pair) for pair in recipe.output_norms]
     return Matrix(
         BFLOAT16,
         groups=len(inputs) // LANES,
         panels=len(weights),
         weights=weights,
-        input_scales=norm_weights(recipe.input_norm, inputs)
+        input_scales=norm_weights(recipe.input_norm, norm_order)
         if recipe.input_norm
         else np.ones(len(inputs), np.float32),
         output_scales=np.full(len(weights) * LANES, recipe.scale, np.float32),

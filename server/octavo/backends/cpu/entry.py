@@ -20,7 +20,7 @@ _MODELS = _HERE.parents[1] / "models"
 _MADE_BY = [
     *(_HERE / f"{name}.py" for name in ("accuracy", "convert", "entry", "panels", "prepare")),
     *(_HERE / f"{name}.py" for name in ("quantize", "weights", "recipes", "orders")),
-    _HERE / "layer_inputs.py",
+    *(_HERE / f"{name}.py" for name in ("layer_inputs", "recurrent_weights")),
     _MODELS / "builders.py",
     *_MODELS.glob("families/*.py"),
     *_MODELS.glob("formats/*.py"),

@@ -21,10 +21,16 @@ class CpuExecutor:
         workspace: Workspace,
     ) -> None:
         self.block_count, self.cache_groups = block_count, layout.groups
+        self.recurrent = layout.recurrent
         self._vocab_size, self._weights, self._workspace = spec.vocab_size, weights, workspace
         self._layout, self._blocks = layout, layout.allocate(block_count)
         stages = [
-            Stage(blocks, weights.stages[index], layout.pages(self._blocks, index))
+            Stage(
+                blocks,
+                weights.stages[index],
+                layout.pages(self._blocks, index),
+                layout.states(self._blocks, index),
+            )
             for index, blocks in enumerate(spec.stages)
         ]
         self._model = Lowered(workspace, spec.hidden_size, stages)

@@ -9,14 +9,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from octavo.backends.cpu.cache_layout import CacheLayout
 from octavo.backends.cpu.convert import convert
 from octavo.backends.cpu.kernels.pages import BLOCK_TOKENS, CACHE_FORMATS
-from octavo.backends.cpu.layer_runner import LayerRunner
+from octavo.backends.cpu.layer_runner import LayerRunner, plan_in_place
 from octavo.backends.cpu.panels import widen_bfloat16
 from octavo.backends.cpu.program import Workspace
 from octavo.backends.cpu.quantize import quantize
 from octavo.backends.cpu.recipes import recipes
 from octavo.backends.cpu.reference import PlainModel
+from octavo.engine.cache.groups import Recurrent
 from octavo.engine.interfaces import Batch, Chunk
 from octavo.models.formats.tensors import Array
 from octavo.models.rope import Rope
@@ -24,13 +26,18 @@ from octavo.models.spec import (
     Activation,
     Attention,
     Block,
+    Convolution,
+    GatedDelta,
     Linear,
     LmHead,
+    Mamba2,
     Mlp,
     ModelSpec,
     Module,
     Moe,
+    Recurrence,
     RmsNorm,
+    ShortConv,
 )
 from octavo.simd.checks import Check, expect_close
 from octavo.simd.linker import Kernels
@@ -46,8 +53,13 @@ _CACHE_ERROR = {"bf16": 0.0, "int8": 0.018, "fp8_e4m3": 0.075, "fp8_e5m2": 0.19}
 
 def checks_for(spec: ModelSpec) -> list[Check]:
     checks: list[Check] = [check_dense]
-    if any(isinstance(module, Moe) for module in spec.modules):
-        checks.append(check_experts)
+    for kind, check in (
+        (Moe, check_experts),
+        (Recurrence, check_recurrent),
+        (ShortConv, check_convolution),
+    ):
+        if any(isinstance(module, kind) for module in spec.modules):
+            checks.append(check)
     if any(isinstance(module, Attention) and module.norms_span_heads for module in spec.modules):
         checks.append(check_norms_across_heads)
     return checks
@@ -76,6 +88,19 @@ def check_experts(kernels: Kernels) -> None:
     model.check("many experts", model.block(many))
     ungated = model.mlp("c{expert}", "relu2", experts=4)
     model.check("a sigmoid router", model.block(replace(few, expert=ungated, scoring="sigmoid")))
+
+
+def check_recurrent(kernels: Kernels) -> None:
+    model = _RandomModel(kernels)
+    model.check("the gated delta net", model.block(model.gated_delta(4, 2, 128)), 400)
+    model.check("Mamba-2", model.block(model.mamba2(12, 2, 128, 32)), 400)
+
+
+def check_convolution(kernels: Kernels) -> None:
+    model = _RandomModel(kernels)
+    first, last = model.linear("in", 3 * 320, _HIDDEN), model.linear("out", _HIDDEN, 320)
+    short = ShortConv(first, model.convolution(320, 3), last)
+    model.check("the short convolution", model.block(short), 400)
 
 
 def check_norms_across_heads(kernels: Kernels) -> None:
@@ -140,6 +165,33 @@ class _RandomModel:
             sinks="sinks",
         )
 
+    def convolution(self, channels: int, width: int) -> Convolution:
+        self._tensors["filter.weight"] = self._normal(0.5, channels, 1, width)
+        self._tensors["filter.bias"] = self._normal(0.2, channels)
+        return Convolution("filter", width, has_bias=True)
+
+    def gated_delta(self, heads: int, key_heads: int, size: int) -> GatedDelta:
+        convolved = (2 * key_heads + heads) * size
+        first = self.linear("in", convolved + heads * size, _HIDDEN)
+        rest = self._recurrence(convolved, heads, size, heads * size)
+        rates = self.linear("rates", 2 * heads, _HIDDEN)
+        return GatedDelta(first, rates, *rest, heads, key_heads, size, size, is_grouped=False)
+
+    def mamba2(self, heads: int, groups: int, key_size: int, size: int) -> Mamba2:
+        convolved = 2 * groups * key_size + heads * size
+        first = self.linear("in", convolved + heads * size + heads, _HIDDEN)
+        rest = self._recurrence(convolved, heads, heads * size, heads * size)
+        return Mamba2(first, first, *rest, heads, groups, key_size, size, norm_groups=groups)
+
+    def _recurrence(
+        self, convolved: int, heads: int, normed: int, outputs: int
+    ) -> tuple[Convolution, str, RmsNorm, Linear]:
+        """Its heads forget in a few tokens, or in hundreds."""
+        self._tensors["state.A_log"] = np.linspace(-5, -1, heads, dtype=np.float32)
+        self._tensors["state.dt_bias"], self._tensors["state.D"] = self._normal(1, 2, heads)
+        norm, last = self.norm("gated", normed), self.linear("out", _HIDDEN, outputs)
+        return self.convolution(convolved, 4), "state", norm, last
+
     def block(self, module: Module, is_varied: bool = False) -> Block:
         norm = self.norm("before", _HIDDEN, spread=0 if isinstance(module, Moe) else 0.2)
         return Block(norm, module, 0.5, self.norm("after", _HIDDEN) if is_varied else None)
@@ -152,17 +204,21 @@ class _RandomModel:
         levels = np.linspace(-2, 2, _HIDDEN, dtype=np.float32)  # far enough apart for the router
         inputs = self._random.permuted(np.tile(levels, (tokens, 1)), axis=1)
         expected = PlainModel(self._tensors).block(block, inputs)
-        exact = {role: convert(x, Checkpoint(self)) for role, x in recipes((block,)).items()}
+        own, states = recipes((block,)), CacheLayout([(block,)], ["bf16"]).recurrent
+        exact = {role: convert(recipe, Checkpoint(self)) for role, recipe in own.items()}
         with ThreadPoolExecutor(1) as pool:
             rounded = {
-                role: x if role == "router" else quantize(x, np.ones(x.groups * LANES), pool)
+                role: x if own[role].is_router else quantize(x, np.ones(x.groups * LANES), pool)
                 for role, x in exact.items()
             }
         runner = LayerRunner(self._workspace, _HIDDEN, [[0] * tokens])
         for weights, cache in itertools.product(_WEIGHT_ERROR, caches):
             lowered = runner.lower((block,), exact if weights == "bf16" else rounded, cache)
             got = np.concatenate(
-                [lowered.run(batch, inputs[batch.positions]).copy() for batch in _batches(tokens)]
+                [
+                    lowered.run(batch, inputs[batch.positions]).copy()
+                    for batch in _batches(tokens, states)
+                ]
             )
             expect_close(
                 f"{subject}, with {weights} weights and a {cache} cache,",
@@ -177,11 +233,12 @@ class _RandomModel:
         return widen_bfloat16(values.view(np.uint32) >> 16)
 
 
-def _batches(tokens: int) -> list[Batch]:
+def _batches(tokens: int, states: Recurrent) -> list[Batch]:
     blocks, batches, past = np.arange(-(-tokens // BLOCK_TOKENS))[::-1], [], 0
     for size in itertools.cycle(_CHUNKS):
         if not (size := min(size, tokens - past)):
             break
-        batches.append(Batch.of([Chunk([0] * size, past, blocks, range(size))], BLOCK_TOKENS))
+        plan = plan_in_place(states, 0, past, past + size)
+        batches.append(Batch.of([Chunk([0] * size, past, blocks, range(size), plan)], BLOCK_TOKENS))
         past += size
     return batches

@@ -14,17 +14,32 @@ from octavo.backends.cpu.kernels.layout import (
 )
 from octavo.backends.cpu.kernels.pages import Pages
 from octavo.backends.cpu.kernels.projection import Projection
+from octavo.backends.cpu.kernels.states import States
 from octavo.backends.cpu.ops.attention import add_attention
 from octavo.backends.cpu.ops.experts import add_experts
 from octavo.backends.cpu.ops.gate import PAIR, add_gate
 from octavo.backends.cpu.ops.linear import add_linear
 from octavo.backends.cpu.ops.norm import Branch, Term, add_norm
 from octavo.backends.cpu.ops.qkv import add_qkv
+from octavo.backends.cpu.ops.recurrence import add_recurrence
 from octavo.backends.cpu.ops.route import add_route
+from octavo.backends.cpu.ops.short_conv import add_short_conv
 from octavo.backends.cpu.program import Program, Workspace
 from octavo.engine.interfaces import Batch
 from octavo.models.formats.tensors import Array
-from octavo.models.spec import Attention, Block, Layer, LayerInput, LmHead, Mlp, Moe, RmsNorm
+from octavo.models.spec import (
+    Attention,
+    Block,
+    GatedDelta,
+    Layer,
+    LayerInput,
+    LmHead,
+    Mlp,
+    Moe,
+    Recurrence,
+    RmsNorm,
+    ShortConv,
+)
 from octavo.simd.vector import LANES
 
 
@@ -35,6 +50,7 @@ class Stage:
     blocks: Layer
     matrices: Mapping[str, Matrix]  # by role, as `recipes` names them
     pages: Pages | None
+    states: States | None = None
 
 
 class Lowered:
@@ -89,6 +105,18 @@ class Lowered:
                 heads = add_qkv(program, spec, qkv, stage.pages)
                 add_attention(program, spec, heads, last := projection("output"))
                 outputs = add_linear(program, last, "branch")
+            case ShortConv():
+                assert stage.states
+                self._norm(norm, [first := projection("mixer.input", ALL_ROWS)])
+                add_short_conv(program, stage.states, first, last := projection("mixer.output"))
+                outputs = add_linear(program, last, "branch")
+            case Recurrence() as spec:
+                assert stage.states
+                first, last = projection("mixer.input", ALL_ROWS), projection("mixer.output")
+                rates = projection("mixer.rates", ALL_ROWS, 1 + isinstance(spec, GatedDelta))
+                self._norm(norm, [first, rates])
+                add_recurrence(program, spec, stage.states, first, rates, last)
+                outputs = add_linear(program, last, "branch")
             case Mlp() as spec:
                 self._norm(norm, [gate_up := gate_up_of(spec)])
                 outputs = mlp(spec, gate_up, last := projection("down"))
@@ -132,4 +160,6 @@ class Lowered:
 
 
 def _is_cached(block: Block) -> bool:
-    return isinstance(block.module, Attention) and not block.module.reuses_kv
+    if isinstance(block.module, Attention):
+        return not block.module.reuses_kv
+    return isinstance(block.module, Recurrence | ShortConv)

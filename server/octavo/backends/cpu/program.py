@@ -116,6 +116,9 @@ class Program:
             block_ids=batch.block_ids,
             table_length=batch.block_starts[-1],
             table_starts=batch.table_starts(),
+            chunks=len(batch.token_starts) - 1,
+            token_starts=batch.token_starts,
+            **(vars(batch.states) if batch.states else {}),
         )
         self._table = self._table or self._link()
         self._workspace.run(self._table, step)

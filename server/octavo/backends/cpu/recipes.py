@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from octavo.backends.cpu import recurrent_weights
 from octavo.backends.cpu.layer_inputs import layer_input_table
 from octavo.backends.cpu.orders import alternating, gather, padded, runs, shifted
 from octavo.models.formats.tensors import Array
@@ -17,9 +18,12 @@ from octavo.models.spec import (
     LayerInput,
     Linear,
     LmHead,
+    Mamba2,
     Mlp,
     Moe,
+    Recurrence,
     RmsNorm,
+    ShortConv,
 )
 
 if TYPE_CHECKING:  # serving does without ml_dtypes
@@ -38,8 +42,11 @@ class Recipe:
     output_norms: Norms = ()
     scale: float = 1
     experts: int = 0
-    is_router: bool = False  # which is never quantized: a near tie decides which experts run
+    # These are never quantized: a near tie decides which experts run, and errors in a state's rate
+    # of decay add up over a whole sequence.
+    is_router: bool = False
     constants: Constants | None = None
+    input_norm_order: Array | None = None  # of its weights, if that is not the inputs'
 
     @property
     def size(self) -> int:
@@ -58,6 +65,10 @@ def _block_recipes(block: Block) -> Recipes:
     match block.module:
         case Attention() as spec:
             return _attention(block, spec)
+        case ShortConv() as spec:
+            return _short_conv(block, spec)
+        case Recurrence() as spec:
+            return _recurrence(block, spec)
         case Mlp() as spec:
             return _mlp(block, spec)
         case LayerInput() as spec:
@@ -110,6 +121,32 @@ def _attention(block: Block, spec: Attention) -> Recipes:
     return {
         "qkv": replace(qkv, output_norms=norms, constants=_vector(spec.sinks, spec.heads)),
         "output": _last(block, spec.output, runs(plain, np.arange(spec.heads) * size)),
+    }
+
+
+def _short_conv(block: Block, spec: ShortConv) -> Recipes:
+    channels = padded(size := spec.output.inputs)
+    first = _first(block, spec.input, alternating(*(shifted(channels, n * size) for n in range(3))))
+    filters = partial(recurrent_weights.filters, spec.convolution, channels)
+    return {
+        "mixer.input": replace(first, constants=filters),
+        "mixer.output": _last(block, spec.output, channels),
+    }
+
+
+def _recurrence(block: Block, spec: Recurrence) -> Recipes:
+    first = _first(block, spec.input, recurrent_weights.input_order(spec))
+    rates = _first(block, spec.rates, recurrent_weights.rate_order(spec))
+    head, starts = padded(spec.value_size), np.arange(spec.heads) * spec.value_size
+    last = _last(block, spec.output, runs(head, starts))
+    # A gated delta net's heads share their norm's weights.
+    norm_order = last.inputs if isinstance(spec, Mamba2) else np.tile(head, spec.heads)
+    filters = partial(recurrent_weights.recurrence_filters, spec)
+    constants = partial(recurrent_weights.rate_constants, spec)
+    return {
+        "mixer.input": replace(first, constants=filters),
+        "mixer.rates": replace(rates, constants=constants, is_router=True),
+        "mixer.output": replace(last, input_norm=spec.norm, input_norm_order=norm_order),
     }
 
 

@@ -4,11 +4,25 @@ It covers what `kernel_checks` builds: every matrix has a bias, under its first 
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from octavo.models.formats.tensors import Array
-from octavo.models.spec import Attention, Block, Linear, LmHead, Mlp, Moe, RmsNorm
+from octavo.models.spec import (
+    Attention,
+    Block,
+    Convolution,
+    GatedDelta,
+    Linear,
+    LmHead,
+    Mamba2,
+    Mlp,
+    Moe,
+    RmsNorm,
+    ShortConv,
+)
 
 
 class PlainModel:
@@ -20,6 +34,13 @@ class PlainModel:
         match block.module:
             case Attention() as spec:
                 x = self._attention(spec, x)
+            case ShortConv() as spec:
+                b, c, x = np.split(self._linear(spec.input, x), 3, 1)
+                x = self._linear(spec.output, c * self._convolve(spec.convolution, b * x))
+            case GatedDelta() as spec:
+                x = self._gated_delta(spec, x)
+            case Mamba2() as spec:
+                x = self._mamba2(spec, x)
             case Mlp() as spec:
                 x = self._mlp(spec, x)
             case Moe() as spec:
@@ -70,12 +91,63 @@ class PlainModel:
         mixed = weights @ values / (weights.sum(-1, keepdims=True) + sinks) * gates
         return self._linear(spec.output, mixed.swapaxes(0, 1).reshape(len(x), -1))
 
+    def _convolve(self, spec: Convolution, x: Array) -> Array:
+        windows = sliding_window_view(np.pad(x, ((spec.width - 1, 0), (0, 0))), spec.width, 0)
+        y: Array = (windows * self._tensors[f"{spec.name}.weight"][:, 0]).sum(-1)
+        return np.add(y, self._tensors[f"{spec.name}.bias"])
+
+    def _steps(self, name: str, x: Array) -> tuple[Array, Array]:
+        """And the decays."""
+        steps = np.logaddexp(0, x + self._tensors[f"{name}.dt_bias"])
+        return steps, np.exp(-np.exp(self._tensors[f"{name}.A_log"]) * steps)
+
+    def _gated_delta(self, spec: GatedDelta, x: Array) -> Array:
+        size, per_key = spec.key_size, spec.heads // spec.key_heads
+        mixed, gates = np.split(self._linear(spec.input, x), [-spec.heads * size], 1)
+        mixed = _silu(self._convolve(spec.convolution, mixed)).reshape(len(x), -1, size)
+        both, values = np.split(mixed, [-spec.heads], 1)
+        both = both / np.sqrt(np.square(both).sum(-1, keepdims=True) + 1e-6)
+        queries, keys = np.split(both.repeat(per_key, 1), 2, 1)
+        strengths, rates = np.split(self._linear(spec.rates, x), 2, 1)
+        decays, state, answers = (
+            self._steps(spec.name, rates)[1],
+            np.zeros((spec.heads, size, size)),
+            [],
+        )
+        for query, key, value, decay, strength in zip(
+            queries, keys, values, decays, _sigmoid(strengths), strict=True
+        ):
+            state = state * decay[:, None, None]
+            delta = (value - np.einsum("hk,hkv->hv", key, state)) * strength[:, None]
+            state += key[:, :, None] * delta[:, None]
+            answers.append(np.einsum("hk,hkv->hv", query, state) * size**-0.5)
+        normed = self._norm(spec.norm, np.array(answers)).reshape(len(x), -1)
+        return self._linear(spec.output, normed * _silu(gates))
+
+    def _mamba2(self, spec: Mamba2, x: Array) -> Array:
+        inner, per_key = spec.heads * spec.value_size, spec.heads // spec.key_heads
+        gates, mixed, rates = np.split(self._linear(spec.input, x), [inner, -spec.heads], 1)
+        values, both = np.split(_silu(self._convolve(spec.convolution, mixed)), [inner], 1)
+        keys, queries = np.split(both.reshape(len(x), -1, spec.key_size).repeat(per_key, 1), 2, 1)
+        values, (steps, decays) = (
+            values.reshape(len(x), spec.heads, -1),
+            self._steps(spec.name, rates),
+        )
+        answers, state = values * self._tensors[f"{spec.name}.D"][:, None], np.zeros(1)
+        for n, written in enumerate(values * steps[..., None]):
+            state = state * decays[n, :, None, None] + keys[n, :, :, None] * written[:, None]
+            answers[n] += np.einsum("hk,hkv->hv", queries[n], state)
+        gated = (answers.reshape(len(x), -1) * _silu(gates)).reshape(len(x), spec.norm_groups, -1)
+        normed = self._norm(replace(spec.norm, name=None), gated).reshape(len(x), -1)
+        weights = self._tensors[f"{spec.norm.name}.weight"] + spec.norm.offset
+        return self._linear(spec.output, normed * weights)
+
     def _mlp(self, spec: Mlp, x: Array, expert: int = 0) -> Array:
         x = self._linear(spec.gate_up, x, expert)
         gate, up = np.split(x, 2, -1) if spec.gated else (x, np.float32(1))
         match spec.activation:
             case "silu":
-                gate = gate * _sigmoid(gate)
+                gate = _silu(gate)
             case "gelu_tanh":
                 gate = gate * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) / 2
             case "relu2":
@@ -101,6 +173,11 @@ class PlainModel:
 
 def _sigmoid(x: Array) -> Array:
     y: Array = 1 / (1 + np.exp(-x))
+    return y
+
+
+def _silu(x: Array) -> Array:
+    y: Array = x * _sigmoid(x)
     return y
 
 

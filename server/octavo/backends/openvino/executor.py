@@ -6,7 +6,7 @@ import numpy as np
 import openvino as ov
 
 from octavo.backends.openvino.graph import CACHE_PREFIXES, LAST_POSITION, LOGIT_ROWS, STEP_INPUTS
-from octavo.engine.cache.groups import CacheGroup, Full
+from octavo.engine.cache.groups import NOT_RECURRENT, CacheGroup, Full
 from octavo.engine.interfaces import Batch, Logits
 
 
@@ -32,6 +32,7 @@ class CacheLayout:
 
 class OpenVinoExecutor:
     cache_groups: tuple[CacheGroup, ...] = (Full(),)
+    recurrent = NOT_RECURRENT
 
     def __init__(
         self,

@@ -23,6 +23,29 @@ class Window:
 CacheGroup = Full | Window
 
 
+@dataclass(frozen=True)
+class Recurrent:
+    """What all of a model's recurrent layers need for one sequence, in blocks of the same pool.
+
+    A state stands at the end of a block of tokens. The tokens since then are kept beside it, so
+    that a rejected draft token is simply overwritten, as it is in the KV cache.
+    """
+
+    state_blocks: int = 0
+    recent_blocks: int = 0
+
+    def __bool__(self) -> bool:
+        return bool(self.state_blocks)
+
+    @property
+    def most_blocks(self) -> int:
+        """With a snapshot that the sequence began from."""
+        return self.recent_blocks + 2 * self.state_blocks
+
+
+NOT_RECURRENT = Recurrent()
+
+
 def most_blocks(
     groups: Sequence[CacheGroup], tokens: int, block_tokens: int, step_tokens: int
 ) -> int:

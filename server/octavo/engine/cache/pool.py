@@ -48,11 +48,15 @@ class BlockPool:
                     self._empty.append(block)
 
     def cache(self, block: int, key: Hashable) -> None:
-        if self._block_of.setdefault(key, block) == block:
-            self._key_of[block] = key
+        """In place of any other copy, which would be evicted sooner."""
+        if (older := self._block_of.get(key, block)) != block:
+            self.uncache(older)
+        self._block_of[key], self._key_of[block] = block, key
 
     def uncache(self, block: int) -> None:
-        """For a block that is held."""
+        if block in self._evictable:
+            del self._evictable[block]
+            self._empty.append(block)
         if (key := self._key_of.pop(block, None)) is not None:
             del self._block_of[key]
 

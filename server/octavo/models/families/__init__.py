@@ -10,7 +10,10 @@ from octavo.models.wrappers import text_config
 
 _MODULES = {module.name: module.name for module in pkgutil.iter_modules(__path__)} | {
     "gemma4_unified_text": "gemma4_text",
+    "lfm2_moe": "lfm2",
+    "qwen3_5_moe_text": "qwen3_5_text",
     "qwen3_moe": "qwen3",
+    "qwen3_next": "qwen3_5_text",
     "qwen3_vl_text": "qwen3",
 }
 FAMILIES = sorted(_MODULES)

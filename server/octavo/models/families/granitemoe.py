@@ -1,40 +1,37 @@
 """Granite 3 with experts, which are stacked in two tensors."""
 
 from octavo.models import builders as build
-from octavo.models.builders import Config, rms_norm
-from octavo.models.spec import Block, Layer, Mlp, ModelSpec, Moe
+from octavo.models.builders import Config
+from octavo.models.families import granite
+from octavo.models.spec import Layer, Mlp, ModelSpec, Moe
 
 
 def spec(config: Config) -> ModelSpec:
-    hidden, size = config["hidden_size"], config["intermediate_size"]
-
-    def mixture(name: str) -> Moe:
-        router = build.linear(f"{name}.router", hidden, layer=config["num_local_experts"])
-        expert = Mlp(
-            build.linear(name, hidden, input_linear=2 * size),
-            build.linear(name, size, output_linear=hidden),
-            build.activation(config),
-        )
-        return Moe(
-            router | build.fused(router, f"{name}.router"),
-            config["num_experts_per_tok"],
-            renormalize=True,
-            expert=build.or_stacked(expert, f"{name}.experts"),
-        )
-
     def layer(index: int, name: str) -> Layer:
-        attention = build.attention(
-            config, f"{name}.self_attn", index, scale=config["attention_multiplier"]
-        )
-        moe = mixture(f"{name}.block_sparse_moe")
-        scale = config["residual_multiplier"]
-        return (
-            Block(rms_norm(config, f"{name}.input_layernorm"), attention, scale),
-            Block(rms_norm(config, f"{name}.post_attention_layernorm"), moe, scale),
-        )
+        scale = config["attention_multiplier"]
+        attention = build.attention(config, f"{name}.self_attn", index, scale=scale)
+        return build.llama_layer(config, name, attention, mixture(config, name))
 
-    head = Block(
-        rms_norm(config, "model.norm"), build.lm_head(config), 1 / config["logits_scaling"]
+    return granite.scaled(config, layer)
+
+
+def mlp(config: Config, name: str, size_key: str) -> Mlp:
+    hidden, size = config["hidden_size"], config[size_key]
+    return Mlp(
+        build.linear(name, hidden, input_linear=2 * size),
+        build.linear(name, size, output_linear=hidden),
+        build.activation(config),
     )
-    layers = build.layers(config, layer)
-    return ModelSpec(build.embedding(config), layers, head, config["embedding_multiplier"])
+
+
+def mixture(config: Config, layer_name: str) -> Moe:
+    name = f"{layer_name}.block_sparse_moe"
+    router = build.linear(
+        f"{name}.router", config["hidden_size"], layer=config["num_local_experts"]
+    )
+    return Moe(
+        router | build.fused(router, f"{name}.router"),
+        config["num_experts_per_tok"],
+        renormalize=True,
+        expert=build.or_stacked(mlp(config, name, "intermediate_size"), f"{name}.experts"),
+    )

@@ -3,7 +3,7 @@
 import math
 
 from octavo.simd.compiler import inline
-from octavo.simd.vector import LOG2_E, Vector, exp2, maximum, minimum, splat
+from octavo.simd.vector import LOG2_E, Vector, absolute, exp2, maximum, minimum, splat
 
 _SILU, _GELU_TANH, _RELU2, _CLAMPED_SILU = range(4)
 ACTIVATIONS = {
@@ -19,6 +19,16 @@ _CLAMPED_SLOPE, _CLAMP = 1.702, 7.0
 @inline
 def times_sigmoid(x: Vector, of: Vector) -> Vector:
     return x / (exp2(of * -LOG2_E) + 1.0)
+
+
+@inline
+def softplus(x: Vector) -> Vector:
+    """log(1 + y) is 2 atanh(y / (2 + y)), whose series converges quickly for y up to one."""
+    y = exp2(absolute(x) * -LOG2_E)
+    ratio, series = y / (y + 2.0), splat(0)
+    for power in range(11, 0, -2):
+        series = series * ratio * ratio + 2 / power
+    return maximum(splat(0), x) + series * ratio
 
 
 @inline

@@ -41,6 +41,12 @@ class Step(Struct):
     block_ids: Integers  # [cache groups, table length]
     table_length: int
     table_starts: Integers  # [rows] where the row's sequence starts in a group's block ids
+    chunks: int
+    token_starts: Integers  # [chunks + 1]
+    stop_starts: Integers = None  # this and the rest are the batch's `StatePlans`
+    stop_positions: Integers = None
+    state_ids: Integers = None
+    recent_ids: Integers = None
 
 
 @inline
