@@ -77,7 +77,12 @@ def visit(browser):
         page.set_default_timeout(60_000)
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
-        page.on("request", lambda sent: server.url in sent.url or faults.append(sent.url))
+        base = server.url + path.rpartition("/")[0]
+        page.on("request", lambda sent: base in sent.url or faults.append(sent.url))
+        if base != server.url:  # as behind a proxy
+            page.route(
+                "**", lambda route: route.continue_(url=route.request.url.replace(base, server.url))
+            )
         page.goto(server.url + path)
         return page
 
@@ -359,8 +364,15 @@ def test_a_choice_of_models(visit, serve, tiny):
     photograph(page, "several-models")
 
 
+def test_the_page_works_under_a_proxys_path(visit, thinker):
+    page = visit(thinker, "/llm/")
+    send(page, "Hello", temperature=0)
+    expect(ended(page).locator("h3")).to_have_text("Tags")
+    expect_state(page, "Ready")
+
+
 def test_docs_sends_its_example_with_the_key(visit, serve):
-    page = visit(serve("--api-key=sesame"), "/docs")
+    page = visit(serve("--api-key=sesame"), "/llm/docs")
     button(page, "Authorize").click()
     page.get_by_label("auth-bearer-value").fill("sesame")
     page.get_by_label("Apply credentials").click()

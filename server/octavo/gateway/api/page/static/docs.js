@@ -1,5 +1,7 @@
+const spec = await (await fetch("openapi.json")).json();
+spec.servers = [{ url: new URL(".", location).href }]; // a proxy may put the server under a path
 SwaggerUIBundle({
-  url: "openapi.json",
+  spec,
   dom_id: "#docs",
   deepLinking: true,
   tryItOutEnabled: true,
