@@ -262,7 +262,7 @@ INT4_GROUPS = {"config_groups": {"all": {"weights": {"type": "int", "num_bits": 
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
             "dynamic",
         ),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "not a causal"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "not a causal"),
         ({"num_hidden_layers": 1}, "no use for the tensor model.layers.1"),
     ],
 )

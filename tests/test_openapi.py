@@ -55,6 +55,8 @@ def test_each_example_works_and_each_reply_has_its_schema(server):
     for path, operations in document["paths"].items():
         ((method, operation),) = operations.items()
         assert "422" not in operation["responses"]
+        if operation["tags"] == ["Retrieval"]:  # test_pooling_api.py has the models for these
+            continue
         if method == "get":
             check(operation, server.http.get(path.format(name=server.name)), 200)
             continue

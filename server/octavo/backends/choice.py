@@ -10,7 +10,7 @@ from octavo.config.host import inspect_host
 from octavo.config.loading import listing
 from octavo.config.settings import Settings, flag_name
 from octavo.diagnostics.errors import OctavoError, UnsupportedModel
-from octavo.models.description import open_model
+from octavo.models.description import Model, open_model
 
 _ENGINE_SETTINGS = {"threads", "speculation", "draft_model"}
 _VLLM_SETTINGS = {
@@ -29,6 +29,11 @@ _BACKENDS = {
     "vllm": ("VllmBackend", _VLLM_SETTINGS),
 }
 
+_POOLING_BACKENDS = {
+    "cpu": "cpu.pooling.backend:CpuPoolingBackend",
+    "openvino": "openvino.pooling:OpenVinoPoolingBackend",
+}
+
 
 def _refuse_unhonoured(settings: Settings, backend: str) -> None:
     refusals = []
@@ -44,6 +49,17 @@ def _refuse_unhonoured(settings: Settings, backend: str) -> None:
         raise OctavoError(listing(refusals))
 
 
+def _class_path(backend: str, model: Model) -> str:
+    if not model.description.pooling:
+        return f"{backend}.backend:{_BACKENDS[backend][0]}"
+    if backend not in _POOLING_BACKENDS:
+        raise OctavoError(
+            f"The {backend} back end only generates text, and {model.source.name} is an embedding "
+            f"or rerank model. Give it --backend {' or '.join(_POOLING_BACKENDS)}."
+        )
+    return _POOLING_BACKENDS[backend]
+
+
 def choose_backend(settings: Settings) -> Backend:
     model = open_model(settings)
     context = model.description.context_tokens
@@ -55,7 +71,7 @@ def choose_backend(settings: Settings) -> Backend:
         settings = settings.model_copy(update={"max_model_len": None})  # meant for a longer model
 
     def make(name: str, reason: str) -> Backend:
-        kind = pkgutil.resolve_name(f"octavo.backends.{name}.backend:{_BACKENDS[name][0]}")
+        kind = pkgutil.resolve_name(f"octavo.backends.{_class_path(name, model)}")
         backend: Backend = kind(settings, model, inspect_host(budget_bytes=settings.memory_budget))
         _refuse_unhonoured(settings, name)
         backend.plan.reasons["Back end"] = f"{name}, {backend.plan.reasons['Back end']} ({reason})"
@@ -63,10 +79,11 @@ def choose_backend(settings: Settings) -> Backend:
 
     if settings.backend != "auto":
         return make(settings.backend, "from --backend")
-    if settings.gaudi_device:
+    generates = not model.description.pooling  # the others run on the CPU beside a card
+    if generates and settings.gaudi_device:
         return make("hpu", "from --gaudi-device")
     # A container for another back end sees its host's cards too.
-    if importlib.util.find_spec("vllm_gaudi") and detect_gaudi():
+    if generates and importlib.util.find_spec("vllm_gaudi") and detect_gaudi():
         return make("hpu", "this machine has a card")
     try:
         return make("cpu", "it knows this architecture")

@@ -2,13 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import numpy.typing as npt
 
 from octavo.engine.cache.groups import CacheGroup, Recurrent
-from octavo.protocol.messages import Capacity, Report, Request
+from octavo.protocol.messages import Capacity, Report
 
 Logits = npt.NDArray[np.float32]
 Integers = npt.NDArray[np.int32]
@@ -19,7 +19,8 @@ class Engine(Protocol):
 
     capacity: Capacity
 
-    def add(self, request: Request) -> None: ...
+    def add(self, request: Any) -> None:
+        """A `Request` or, for an embedding or rerank model, a `PoolingRequest`."""
 
     def abort(self, request_id: int) -> None:
         """Does nothing if the request has ended."""

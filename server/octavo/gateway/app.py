@@ -10,7 +10,17 @@ from fastapi import APIRouter, FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.routing import APIRoute
 
-from octavo.gateway.api import chat, completions, messages, page, responses, status, tokens
+from octavo.gateway.api import (
+    chat,
+    completions,
+    embeddings,
+    messages,
+    page,
+    rerank,
+    responses,
+    status,
+    tokens,
+)
 from octavo.gateway.api.openapi import describe_api
 from octavo.gateway.failures import handle_failures
 from octavo.gateway.middleware import AuthMiddleware
@@ -33,7 +43,8 @@ def create_app(
     )
     app.openapi = functools.cache(lambda: describe_api(app))  # type: ignore[method-assign]
     app.state.service = service
-    routers = [module.router for module in (chat, completions, responses, messages, tokens, status)]
+    modules = chat, completions, responses, embeddings, rerank, messages, tokens, status
+    routers = [module.router for module in modules]
     for router in *routers, page.router:
         app.include_router(router)
     handle_failures(app, service.refusals, [*_route_names(routers), "GET /", "GET /docs"])

@@ -6,6 +6,7 @@ from pathlib import Path
 from octavo.diagnostics.errors import BadRequest
 from octavo.models.description import TOKENIZER_FILE, read_description
 from octavo.protocol.messages import Ready
+from octavo.text.pooling import PoolingTokenizer
 from octavo.text.prompt import Prompter
 from octavo.text.template import ChatTemplate
 from octavo.text.vocabulary import MOST_CHARACTERS_PER_TOKEN, Vocabulary
@@ -26,6 +27,9 @@ class ServedModel:
             if use in ("default", "tool_use")
         }
         self.prompter = functools.cache(self._prompter)  # on first use, so that starts stay quick
+        if pooling := self.description.pooling:
+            self.pooling = pooling
+            self.pooling_tokenizer = PoolingTokenizer(pooling, self.vocabulary, special_tokens)
 
     def _prompter(self, with_tools: bool) -> Prompter:
         name = "tool_use" if with_tools and "tool_use" in self.templates else "default"
@@ -45,7 +49,7 @@ class ServedModel:
     def check_characters(self, count: int, param: str) -> None:
         """Refuses, before any work is spent on it, text that cannot fit."""
         if count > self.max_len * MOST_CHARACTERS_PER_TOKEN:
-            raise self._too_long(f"the prompt has {count} characters", param)
+            raise self.too_long(f"the prompt has {count} characters", param)
 
     def check_ids(self, token_ids: list[int], param: str) -> None:
         if token_ids and not 0 <= min(token_ids) <= max(token_ids) < self.description.vocab_size:
@@ -60,10 +64,10 @@ class ServedModel:
         if not prompt_tokens:
             raise BadRequest("The prompt is empty.", param=param)
         if room < (asked != 0):
-            raise self._too_long(f"the prompt has {prompt_tokens} tokens", param)
+            raise self.too_long(f"the prompt has {prompt_tokens} tokens", param)
         return min(room, (usual or room) if asked is None else asked)
 
-    def _too_long(self, reason: str, param: str) -> BadRequest:
+    def too_long(self, reason: str, param: str) -> BadRequest:
         # LiteLLM looks in the message for this wording, and LangChain for the code.
         return BadRequest(
             f"This model's maximum context length is {self.max_len} tokens, but {reason}. "

@@ -18,12 +18,14 @@ from octavo.protocol.messages import (
     Abort,
     Delta,
     Failed,
+    PoolingRequest,
     Ready,
     Report,
     Request,
     Sampling,
     Stats,
     Stop,
+    Text,
 )
 
 log = logging.getLogger(__name__)
@@ -63,13 +65,18 @@ class Supervisor:
         return self._worker is not None
 
     def submit(self, prompt: list[int], sampling: Sampling, salt: str, listener: Listener) -> int:
+        return self._submit(Request(next(self._ids), prompt, sampling, salt), listener)
+
+    def submit_texts(self, texts: list[Text], listener: Listener) -> int:
+        return self._submit(PoolingRequest(next(self._ids), texts), listener)
+
+    def _submit(self, request: Request | PoolingRequest, listener: Listener) -> int:
         if not self._worker or self._stopping:
             raise Unavailable("The model is not ready.", code="not_ready")
         self._silent_since = self._silent_since or time.monotonic()
-        request_id = next(self._ids)
-        self._worker.send(Request(request_id, prompt, sampling, salt))
-        self._listeners[request_id] = listener
-        return request_id
+        self._worker.send(request)
+        self._listeners[request.id] = listener
+        return request.id
 
     def abort(self, request_id: int) -> None:
         if self._listeners.pop(request_id, None) and self._worker:

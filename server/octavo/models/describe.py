@@ -12,6 +12,7 @@ import msgspec
 from octavo.diagnostics.errors import OctavoError
 from octavo.models.description import DESCRIPTION_FILE, TOKENIZER_FILE, Description, unknown_family
 from octavo.models.generation_config import as_list, read_generation_config
+from octavo.models.pooling_files import most_tokens, read_pooling
 from octavo.models.source import METADATA_FILES, NAMED_TEMPLATES, Source, reading
 from octavo.models.tokenizer import read_tokenizer
 
@@ -50,15 +51,18 @@ def describe(folder: Path, source: Source) -> None:
     sampling_defaults, ends = read_generation_config(source, warnings.append)
     ends += as_list([getattr(part, "eos_token_id", None) for part in (config, text)])
     ends += as_list(tokenizer.token_to_id(special_tokens.get("eos_token", "")))
+    fields = json.loads(config.to_json_string(use_diff=False)) | {"model_type": config.model_type}
+    fields |= {name: getattr(text, name, None) for name in _STANDARD_NAMES}
+    pooling = read_pooling(source, fields, tokenizer, templates.get("default", ""))
+    context = _context_tokens(text)
     description = Description(
-        config=json.loads(config.to_json_string(use_diff=False))
-        | {"model_type": config.model_type}
-        | {name: getattr(text, name, None) for name in _STANDARD_NAMES},
-        context_tokens=_context_tokens(text),
+        config=fields,
+        context_tokens=most_tokens(source, fields, context) if pooling else context,
+        pooling=pooling,
         vocab_size=text.vocab_size,
         eos_token_ids=[int(end) for end in dict.fromkeys(ends) if end in range(text.vocab_size)],
         sampling_defaults=sampling_defaults,
-        chat_templates=templates,
+        chat_templates={} if pooling else templates,
         special_tokens=special_tokens,
         is_known_to_transformers=is_known,
         warnings=warnings,

@@ -12,13 +12,21 @@ from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
 from octavo.models.source import Source, locate
 from octavo.models.store import code_digest, ensure_entry
+from octavo.protocol.pooling import Pooling
 
 log = logging.getLogger(__name__)
 
 DESCRIPTION_FILE = "description.json"
 TOKENIZER_FILE = "tokenizer.json"
 
-_MADE_BY = "describe", "description", "generation_config", "tokenizer", "tokenizer_formats"
+_MADE_BY = (
+    "describe",
+    "description",
+    "generation_config",
+    "tokenizer",
+    "tokenizer_formats",
+    "pooling_files",
+)
 
 
 class Description(msgspec.Struct, frozen=True):
@@ -30,6 +38,7 @@ class Description(msgspec.Struct, frozen=True):
     chat_templates: dict[str, str]  # "default", and for some models "tool_use"
     special_tokens: dict[str, str]  # such as "bos_token"
     is_known_to_transformers: bool = True  # if not, `config` has no defaults filled in
+    pooling: Pooling | None = None  # of an embedding or rerank model
     warnings: list[str] = []  # of what was left out
 
 

@@ -113,7 +113,12 @@ class Source:
         return [p for p in found if not p.name.startswith(("consolidated", "adapter_"))] or found
 
     def _stamp(self) -> dict[str, Stamp]:
-        patterns = *METADATA_FILES, "*.safetensors", OPENVINO_WEIGHTS  # not logs or notes
+        patterns: tuple[str, ...] = (
+            *METADATA_FILES,
+            "*.safetensors",
+            OPENVINO_WEIGHTS,
+        )  # not logs or notes
+        patterns += "[0-9]*_*/config.json", f"[0-9]*_*/{WHOLE_WEIGHTS}"  # sentence-transformers'
         names = {str(f.relative_to(self.folder)) for p in patterns for f in self.folder.glob(p)}
         with contextlib.suppress(OctavoError):  # whoever needs the file reports it
             names.update(self._listed_weights())

@@ -38,6 +38,14 @@ class RmsNorm:
 
 
 @dataclass(frozen=True)
+class LayerNorm:
+    """As in BERT, its result also replaces the residual stream."""
+
+    name: str
+    epsilon: float
+
+
+@dataclass(frozen=True)
 class Attention:
     qkv: Linear
     output: Linear
@@ -55,6 +63,7 @@ class Attention:
     sinks: str | None = None  # a score for each head, which joins the softmax with no value
     kv_name: str | None = None  # under which layers share their keys and values
     reuses_kv: bool = False  # those of an earlier layer, so `qkv` makes only queries
+    is_causal: bool = True  # else a query also sees later tokens, as far as its window reaches
 
 
 @dataclass(frozen=True)
@@ -172,14 +181,22 @@ class LmHead:
     soft_cap: float | None = None
 
 
-Module = Attention | ShortConv | Recurrence | Mlp | LayerInput | Moe | LmHead
+@dataclass(frozen=True)
+class Pool:
+    """In an LM head's place: a vector for each text, which `models.pooler` makes."""
+
+    classifier: tuple[Linear, ...]  # of a model that has one, with tanh between them
+    token: Literal["cls", "lasttoken"]  # that the classifier reads
+
+
+Module = Attention | ShortConv | Recurrence | Mlp | LayerInput | Moe | LmHead | Pool
 
 
 @dataclass(frozen=True)
 class Block:
     """post_norm(scale * module(norm(x))): added to x, or else the model's output."""
 
-    norm: RmsNorm | None
+    norm: RmsNorm | LayerNorm | None
     module: Module
     scale: float = 1
     post_norm: RmsNorm | None = None
@@ -190,12 +207,22 @@ Layer = tuple[Block, ...]  # at most one block of each kind
 
 
 @dataclass(frozen=True)
+class Positions:
+    """Learned embeddings, which are added to the tokens'."""
+
+    table: Linear
+    token_types: Linear
+    padding_id: int | None  # if given, positions count from one past it
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     embedding: Linear  # a row for each token
     layers: tuple[Layer, ...]
     head: Block
     embedding_scale: float = 1
     unused: tuple[str, ...] = ()  # modules that a checkpoint may hold to no purpose
+    positions: Positions | None = None
 
     @property
     def vocab_size(self) -> int:

@@ -9,6 +9,7 @@ _WRAPPERS = {
     *("qwen3_5", "qwen3_5_moe", "qwen3_vl", "smolvlm"),
 }
 _BODY = re.compile(r"^((model\.)?(language|text)_model(\.model)?|backbone)\.(?!lm_head)")
+_BERT_BODY = re.compile(r"^(bert|roberta)\.")
 _OTHER_PARTS = re.compile(
     r"(model\.)?(visual|(vision|audio)_(tower|model|embedder)|embed_(vision|audio)"
     r"|multi_modal_projector|connector|mtp)\."
@@ -25,7 +26,9 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def standard_name(tensor: str) -> str:
-    """As it would be in a plain language model."""
+    """As it would be in a plain language model, or in a BERT that was saved without a head."""
+    tensor = _BERT_BODY.sub("", tensor).replace("LayerNorm.gamma", "LayerNorm.weight")
+    tensor = tensor.replace("LayerNorm.beta", "LayerNorm.bias")
     return _BODY.sub("model.", tensor).removeprefix("language_model.")
 
 

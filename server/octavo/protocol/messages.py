@@ -42,6 +42,19 @@ class Request(Struct, tag=True):
     cache_salt: str = ""
 
 
+class Text(Struct, array_like=True):
+    token_ids: list[int]
+    second_tokens: int = 0  # how many at the end have the second token type, as a document does
+    unpooled: int = 0  # how many at the start are a prompt that pooling leaves out
+
+
+class PoolingRequest(Struct, tag=True):
+    """For an embedding or rerank model, which answers with one delta."""
+
+    id: int
+    texts: list[Text]
+
+
 class Abort(Struct, tag=True):
     id: int
 
@@ -66,6 +79,7 @@ class Delta(Struct, omit_defaults=True):
     logprobs: list[Logprobs] = []
     prompt_logprobs: list[Logprobs] = []  # continues from the prompt's second token
     cached_tokens: int = 0
+    vectors: bytes = b""  # float32 [texts, size]
     finish_reason: FinishReason | None = None
     error: str = ""
     is_bad_request: bool = False  # the error lies in what was asked
@@ -93,6 +107,7 @@ class Capacity(Struct, frozen=True):
     max_model_len: int
     block_tokens: int
     block_count: int
+    vector_size: int = 0  # of an embedding or rerank model
 
 
 class Ready(Struct, tag=True):
@@ -118,7 +133,7 @@ class Failed(Struct, tag=True):
     reason: str
 
 
-Command = Request | Abort | Stop
+Command = Request | PoolingRequest | Abort | Stop
 Event = Ready | Planned | Failed | Report
 
 SHUTDOWN_TIMEOUT_S = 60  # for an engine, after Stop or the loss of the gateway

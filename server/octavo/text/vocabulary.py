@@ -45,6 +45,22 @@ class Vocabulary:
         ids: list[int] = self._tokenizer.encode_batch_fast([text], False, add_special_tokens)[0].ids
         return ids
 
+    def encode_each(self, texts: list[str]) -> list[list[int]]:
+        """Without special tokens."""
+        return [each.ids for each in self._tokenizer.encode_batch_fast(texts, False, False)]
+
+    def frame(self, texts: int) -> tuple[list[list[int]], bool]:
+        """The special tokens before, between and after one or two texts, and whether the second
+        has a token type of its own."""
+        sample = self._tokenizer.encode(*"a" * texts)
+        gaps: list[list[int]] = [[]]
+        for token, is_added in zip(sample.ids, sample.special_tokens_mask, strict=True):
+            if is_added:
+                gaps[-1].append(token)
+            else:
+                gaps.append([])
+        return gaps[:: len(self._lead)], any(sample.type_ids)
+
     def with_special_tokens(self, token_ids: list[int]) -> list[int]:
         """Between the tokens, such as BOS, that `add_special_tokens` puts around a text."""
         sample = self.encode("a", add_special_tokens=True)

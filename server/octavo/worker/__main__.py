@@ -29,6 +29,7 @@ from octavo.protocol.messages import (
     Event,
     Failed,
     Planned,
+    PoolingRequest,
     Ready,
     Report,
     Request,
@@ -102,7 +103,7 @@ def serve(engine: Engine, link: Link) -> None:
             wait_s = 0 if engine.has_work() else _IDLE_CHECK_S
             while True:
                 match link.commands.get(timeout=wait_s):
-                    case Request() as request:
+                    case Request() | PoolingRequest() as request:
                         if not _add(engine, request):
                             refuse(request.id)
                     case _Unreadable(id=request_id):
@@ -117,7 +118,7 @@ def serve(engine: Engine, link: Link) -> None:
             gauges = Stats(report.stats.running, report.stats.waiting, report.stats.cache_usage)
 
 
-def _add(engine: Engine, request: Request) -> bool:
+def _add(engine: Engine, request: Request | PoolingRequest) -> bool:
     try:
         engine.add(request)
     except Exception:
@@ -142,7 +143,8 @@ def run(settings: Settings, link: Link) -> None:
         plan, folder = backend.plan, str(backend.model.description_dir)
         formats = plan.weights, plan.kv_cache_dtype
         facts = folder, engine.capacity, backend.name, *formats, backend.stall_timeout
-        link.send(Ready(*facts, settings=pickle.dumps(settings)))
+        pooling = backend.model.description.pooling
+        link.send(Ready(*facts, pickle.dumps(settings), pooling.task if pooling else "generate"))
         serve(engine, link)
     except BaseException:  # logged now, since shutting a broken engine down may hang
         log.exception("The engine failed")

@@ -36,11 +36,15 @@ class Measurements(msgspec.Struct, frozen=True):
     kl: dict[str, float]  # from the bf16 model, with these weights and each --kv-cache-dtype
 
 
+def weights_key(weights: str) -> object:
+    return weights, _PANEL_FORMAT, code_digest(_MADE_BY)
+
+
 def open_entry(
     settings: Settings, model: Model, spec: ModelSpec, threads: int
 ) -> tuple[Weights, Measurements]:
     weights = settings.weights
-    key = weights, _PANEL_FORMAT, code_digest(_MADE_BY)
+    key = weights_key(weights)
     builder = "octavo.backends.cpu.prepare:build"
     job = model, weights, threads, settings.cache_dir
     folder = ensure_entry(settings, model.source, f"cpu-{weights}", key, builder, *job)

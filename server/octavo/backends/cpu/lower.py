@@ -33,6 +33,7 @@ from octavo.models.spec import (
     GatedDelta,
     Layer,
     LayerInput,
+    LayerNorm,
     LmHead,
     Mlp,
     Moe,
@@ -84,6 +85,7 @@ class Lowered:
 
     def _add(self, block: Block, stage: Stage, rows: int) -> Array:
         program, norm, terms = self._program, block.norm, []
+        assert not isinstance(norm, LayerNorm)  # see `pooling.lower`
 
         def projection(
             role: str, selection: int = rows, width: int = 1, copies: int = 1

@@ -21,6 +21,7 @@ from octavo.models.spec import (
     Mamba2,
     Mlp,
     Moe,
+    Pool,
     Recurrence,
     RmsNorm,
     ShortConv,
@@ -79,12 +80,15 @@ def _block_recipes(block: Block) -> Recipes:
             return _moe(block, spec)
         case LmHead() as spec:
             return {"lm_head": replace(_first(block, spec.linear), scale=block.scale)}
+        case Pool():
+            return {}
 
 
 def _first(block: Block, source: Linear, outputs: Array | None = None) -> Recipe:
     """Of a matrix that reads the block's input."""
     order = padded(source.outputs) if outputs is None else outputs
-    return Recipe((source,), order, padded(source.inputs), block.norm)
+    norm = block.norm if isinstance(block.norm, RmsNorm) else None
+    return Recipe((source,), order, padded(source.inputs), norm)
 
 
 def _last(block: Block, source: Linear, inputs: Array) -> Recipe:
@@ -103,6 +107,8 @@ def _attention(block: Block, spec: Attention) -> Recipes:
     """Heads come in the order queries, keys, values, gates. The constants are the sinks."""
     size, kv_heads = spec.head_size, 0 if spec.reuses_kv else spec.kv_heads
     plain, pairs = padded(size), len(spec.rope.frequencies)
+    if size == 32 and spec.heads % 2 == 0 and not (spec.is_causal or pairs):
+        plain = plain[:size]  # `whole_attention` takes two such heads in a group
     paired = plain.copy()  # with RoPE's pairs as neighbours
     paired[: 2 * pairs] = np.arange(2 * pairs).reshape(2, pairs).T.ravel()
     query_starts = np.arange(spec.heads) * size * (1 + spec.has_gate)

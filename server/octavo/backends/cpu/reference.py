@@ -79,6 +79,8 @@ class PlainModel:
         turns = np.exp(1j * np.outer(positions, spec.rope.frequencies)).astype(np.complex64)
 
         def rotated(heads: Array) -> Array:
+            if not spec.rope.frequencies:
+                return heads
             real, imaginary = np.split(heads, 2, -1)
             pairs = (real + 1j * imaginary) * turns
             return np.concatenate([pairs.real, pairs.imag], -1)
@@ -86,6 +88,7 @@ class PlainModel:
         keys, values = (x.repeat(spec.heads // spec.kv_heads, 0) for x in (rotated(keys), values))
         scores = _capped(rotated(queries) @ keys.swapaxes(1, 2) * spec.scale, spec.soft_cap)
         ages = positions[:, None] - positions
+        ages = ages if spec.is_causal else abs(ages)
         weights = np.exp(scores) * ((ages >= 0) & (ages < (spec.window or len(x))))
         sinks = np.exp(self._tensors[spec.sinks])[:, None, None] if spec.sinks else 0
         mixed = weights @ values / (weights.sum(-1, keepdims=True) + sinks) * gates

@@ -23,7 +23,7 @@ def build(folder: Path, model: Model, weights: str) -> None:
         checkpoint, exported = Path(scratch), Path(scratch) / "exported" / OPENVINO_IR
         lay_out(checkpoint, model)
         with progress("Converting to OpenVINO", 1):
-            _export(model.source.name, checkpoint, exported.parent)
+            _export(model.source.name, _task(model), checkpoint, exported.parent)
         if weights == "auto":
             for file in exported, exported.with_suffix(".bin"):
                 file.rename(folder / file.name)
@@ -32,7 +32,13 @@ def build(folder: Path, model: Model, weights: str) -> None:
             ov.save_model(compressed, folder / OPENVINO_IR, compress_to_fp16=False)
 
 
-def _export(name: str, checkpoint: Path, folder: Path) -> None:
+def _task(model: Model) -> str:
+    if not (pooling := model.description.pooling):
+        return "text-generation-with-past"
+    return "feature-extraction" if pooling.modes else "text-classification"
+
+
+def _export(name: str, task: str, checkpoint: Path, folder: Path) -> None:
     warnings.simplefilter("ignore")  # tracing warns of every branch in the model
     # Text needs no torchvision, and one that does not match torch breaks transformers' import.
     sys.modules.setdefault("torchvision", None)  # type: ignore[arg-type]
@@ -48,7 +54,7 @@ def _export(name: str, checkpoint: Path, folder: Path) -> None:
             main_export(
                 str(checkpoint),
                 folder,
-                task="text-generation-with-past",
+                task=task,
                 library_name="transformers",
                 ov_config=OVConfig(),  # with none, models past a billion parameters become int8
                 model_loading_kwargs={"use_safetensors": True},
@@ -70,8 +76,9 @@ def _refusing_missing_tensors() -> AbstractContextManager[object]:
 
     def load_whole(*arguments: Any, **options: Any) -> Any:
         model, report = load(*arguments, **options, output_loading_info=True)
-        if report["missing_keys"]:
-            raise OctavoError(f"The checkpoint has no tensor {min(report['missing_keys'])}.")
+        # A bare encoder's own pooler is computed, but never used.
+        if missing := [name for name in report["missing_keys"] if not name.startswith("pooler.")]:
+            raise OctavoError(f"The checkpoint has no tensor {min(missing)}.")
         return model
 
     return mock.patch.object(PreTrainedModel, "from_pretrained", classmethod(load_whole))

@@ -23,6 +23,7 @@ class _Route:
 
 _QUESTION = "Name three rivers."
 _CHAT = {"messages": [{"role": "user", "content": _QUESTION}], "max_tokens": 100}
+_DOCUMENTS = ["Everest is the highest mountain.", "The Nile flows north."]
 _ROUTES = {
     "/v1/chat/completions": _Route("OpenAI", replies.ChatCompletion, _CHAT, can_stream=True),
     "/v1/completions": _Route(
@@ -35,6 +36,10 @@ _ROUTES = {
     "/v1/models/{name}": _Route("OpenAI", replies.ModelCard),
     "/v1/messages": _Route("Anthropic", replies.Message, _CHAT, can_stream=True),
     "/v1/messages/count_tokens": _Route("Anthropic", replies.TokenCount, _CHAT),
+    "/v1/embeddings": _Route("Retrieval", replies.Embeddings, {"input": _DOCUMENTS}),
+    "/v1/rerank": _Route(
+        "Retrieval", replies.Ranking, {"query": _QUESTION, "documents": _DOCUMENTS}
+    ),
     "/tokenize": _Route("Tokenizer", replies.Tokens, {"prompt": _QUESTION}),
     "/detokenize": _Route("Tokenizer", replies.Detokenized, {"tokens": [100, 101, 102]}),
     "/tokenizer_info": _Route("Tokenizer", replies.TokenizerInfo),

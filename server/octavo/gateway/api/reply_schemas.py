@@ -266,6 +266,37 @@ class Detokenized(TypedDict):
 TokenizerInfo = dict[str, str | int | None]
 
 
+class InputUsage(TypedDict):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class Embedding(TypedDict):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class Embeddings(TypedDict):
+    object: Literal["list"]
+    model: str
+    data: list[Embedding]
+    usage: InputUsage
+
+
+class RankedDocument(TypedDict):
+    index: int
+    relevance_score: float
+    document: NotRequired[dict[Literal["text"], str]]
+
+
+class Ranking(TypedDict):
+    id: str
+    model: str
+    results: list[RankedDocument]
+    usage: InputUsage
+
+
 class ModelCard(TypedDict):
     id: str
     object: Literal["model"]

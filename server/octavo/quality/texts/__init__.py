@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from octavo.diagnostics.errors import OctavoError
 from octavo.models.description import Model
+from octavo.protocol.messages import Text
+from octavo.text.pooling import PoolingTokenizer
 from octavo.text.template import ChatTemplate
 from octavo.text.vocabulary import Vocabulary
 
@@ -52,6 +54,25 @@ def passages(model: Model, purpose: str) -> list[Passage]:
     replies = [message["content"] for message in text["chat"] if message["role"] == "assistant"]
     document = passage(text["document"], True, [text["document"]])
     return [document, passage(chat, is_plain, replies)]
+
+
+def pooling_samples(model: Model, purpose: str) -> list[Text]:
+    """Paragraphs and messages to embed, or questions with answers to rerank: right and wrong."""
+    text, description, pooling = _read(purpose), model.description, model.description.pooling
+    assert pooling
+    vocabulary = Vocabulary(model.tokenizer_file)
+    tokenizer = PoolingTokenizer(pooling, vocabulary, description.special_tokens)
+    messages = [message["content"] for message in text["chat"]]
+    paragraphs, questions = text["document"].split("\n\n"), messages[::2]
+    given = pooling.default_prompt, min(_MOST_TOKENS, description.context_tokens or _MOST_TOKENS)
+    if pooling.task == "embed":
+        samples = tokenizer.texts([*paragraphs, *messages], *given)
+    else:
+        documents = [*paragraphs[:2], *messages[1::2]]
+        samples = [pair for x in questions for pair in tokenizer.pairs(x, documents, *given)]
+    for sample in samples:
+        sample.token_ids = [min(token, description.vocab_size - 1) for token in sample.token_ids]
+    return samples
 
 
 def _read(purpose: str) -> dict[str, Any]:
