@@ -163,7 +163,7 @@ TINY = {
         _GATED | {"head_dim": 64, "rope_parameters": _YARN | {"llama_4_scaling_beta": 0.3}},
     ),
     "smollm3": ("smollm3", _GATED | {"no_rope_layer_interval": 2}),
-    "olmo2": ("olmo2", _GATED | {"hidden_size": 256}),
+    "olmo2": ("olmo2", _GATED | {"hidden_size": 512}),
     "gpt_oss": (
         "gpt_oss",
         _GATED

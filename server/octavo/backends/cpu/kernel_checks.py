@@ -105,8 +105,8 @@ def check_convolution(kernels: Kernels) -> None:
 
 def check_norms_across_heads(kernels: Kernels) -> None:
     model = RandomModel(kernels)
-    norms = model.norm("q", 4 * 64), model.norm("k", 2 * 64)
-    attention = replace(model.attention(4, 2, 64), qk_norms=norms, norms_span_heads=True)
+    norms = model.norm("q", 4 * 128), model.norm("k", 2 * 128)
+    attention = replace(model.attention(4, 2, 128), qk_norms=norms, norms_span_heads=True)
     model.check("attention with norms across heads", Block(None, attention))
 
 

@@ -102,7 +102,8 @@ class Lowered:
         match block.module:
             case Attention() as spec:
                 assert stage.pages
-                qkv = projection("qkv", rows if spec.reuses_kv else ALL_ROWS, stage.pages.groups)
+                width = 1 if spec.norms_span_heads else stage.pages.groups
+                qkv = projection("qkv", rows if spec.reuses_kv else ALL_ROWS, width)
                 self._norm(norm, [qkv])
                 heads = add_qkv(program, spec, qkv, stage.pages)
                 add_attention(program, spec, heads, last := projection("output"))
