@@ -15,8 +15,15 @@ from collections.abc import Iterator
 _START_TIMEOUT_S = 1800
 
 
-def octavo_command(model: str, flags: str = "") -> str:
-    return f"{shlex.join([sys.executable, '-m', 'octavo', 'serve', model])} --port {{port}} {flags}"
+def octavo_command(model: str | list[str], flags: str = "") -> str:
+    command = [
+        sys.executable,
+        "-m",
+        "octavo",
+        "serve",
+        *([model] if isinstance(model, str) else model),
+    ]
+    return f"{shlex.join(command)} --port {{port}} {flags}"
 
 
 @contextlib.contextmanager

@@ -1,0 +1,111 @@
+"""Time `octavo run-batch` beside a server that gets the same rows over HTTP, and watch its memory.
+
+    batch.py MODEL --rows 10000 [--route embeddings] [--flags '--cache-dir DIR']
+
+Chat rows ask one of 20 documents a question, in shuffled order. The server's client keeps as many
+under way as the batch does. Times run from the first reply to the last, so they leave out loading.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import random
+import shlex
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+from load import passage
+from servers import octavo_command, running
+
+_UNDER_WAY = 128
+_DOCUMENTS = 20
+
+
+def make_rows(count: int, route: str) -> list[dict]:
+    rng = random.Random(1)
+    documents = [passage(rng, 100) for _ in range(_DOCUMENTS)]
+
+    def body() -> dict:
+        if route == "embeddings":
+            return {"input": passage(rng, 24), "encoding_format": "base64"}
+        messages = [{"role": "user", "content": f"{rng.choice(documents)}\n{passage(rng, 3)}?"}]
+        return {"messages": messages, "max_tokens": 2, "temperature": 0, "ignore_eos": True}
+
+    return [{"custom_id": str(n), "url": f"/v1/{route}", "body": body()} for n in range(count)]
+
+
+def time_batch(model: str, flags: str, rows: list[dict]) -> dict:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+        source, out = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
+        source.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        out.touch()
+        command = [sys.executable, "-m", "octavo", "run-batch", model, "-i", source, "-o", out]
+        samples, done = [], 0  # the time, the rows done, and each process's memory
+        with out.open("rb") as results:
+            process = psutil.Popen([*command, *shlex.split(flags)], stderr=log)
+            while process.poll() is None:
+                time.sleep(0.05)
+                if new := results.read().count(b"\n"):
+                    done += new
+                    with contextlib.suppress(psutil.Error, IndexError):
+                        parts = process, process.children()[0]
+                        sizes = [part.memory_info().rss >> 20 for part in parts]
+                        samples.append((time.monotonic(), done, sizes))
+        if out.read_bytes().count(b'"error":null}\n') != len(rows):
+            log.seek(0)
+            raise SystemExit(log.read())
+    (began, before, _), (ended, after, _) = samples[0], samples[-2]
+    memory = {
+        f"{share:.0%}": next(sizes for _, count, sizes in samples if count >= share * after)
+        for share in (0.1, 0.5, 1)
+    }
+    return {
+        "rows_per_s": round((after - before) / (ended - began), 1),
+        "gateway_worker_mib": memory,
+    }
+
+
+async def time_server(port: int, rows: list[dict]) -> dict:
+    waiting, ends = iter(rows), []
+
+    async def client() -> None:
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        for row in waiting:
+            body = json.dumps(row["body"]).encode()
+            writer.write(
+                b"POST %b HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n"
+                b"Content-Length: %d\r\n\r\n%b" % (row["url"].encode(), len(body), body)
+            )
+            head = await reader.readuntil(b"\r\n\r\n")
+            assert head.split()[1] == b"200", head
+            await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
+            ends.append(time.monotonic())
+        writer.close()
+
+    await asyncio.gather(*(client() for _ in range(_UNDER_WAY)))
+    return {"rows_per_s": round((len(ends) - 1) / (ends[-1] - ends[0]), 1)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model")
+    parser.add_argument("--rows", type=int, default=10_000)
+    parser.add_argument(
+        "--route", choices=["chat/completions", "embeddings"], default="chat/completions"
+    )
+    parser.add_argument("--flags", default="")
+    parser.add_argument("--batch-only", action="store_true")
+    args = parser.parse_args()
+    rows = make_rows(args.rows, args.route)
+    print("run-batch", json.dumps(time_batch(args.model, args.flags, rows)), flush=True)
+    if not args.batch_only:
+        with running(octavo_command(args.model, args.flags)) as (port, _):
+            print("server", json.dumps(asyncio.run(time_server(port, rows))))
+
+
+if __name__ == "__main__":
+    main()
