@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
+from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
 from octavo.models import store
 from octavo.models.source import locate
@@ -120,3 +121,31 @@ def test_a_folder_that_changes_during_conversion_leaves_no_entry(folder, backend
     monkeypatch.setattr(store, "_build", lambda *_: models.save(another_model(), folder))
     with pytest.raises(OctavoError, match="has changed since Octavo started"):
         backend.load()
+
+
+NOISY_BUILDER = """
+import logging, os, time, warnings
+from octavo.diagnostics import logs
+
+def build(folder, crashes):
+    warnings.warn("noise"), logging.getLogger("library").warning("noise"), os.write(1, b"noise")
+    logs._PROGRESS_LINE_S = 0.01
+    with logs.progress("Converting", 2) as advance:
+        advance()
+        time.sleep(0.5)
+    assert not crashes, "the cause"
+"""
+
+
+def test_what_libraries_print_is_shown_only_after_a_crash(
+    folder, tmp_path, monkeypatch, capfd, caplog
+):
+    (tmp_path / "noisy.py").write_text(NOISY_BUILDER)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    job = Settings(model="m", cache_dir=tmp_path), locate(str(folder), None), "any"
+    store.ensure_entry(*job, 1, "noisy:build", False)
+    shown = capfd.readouterr().err + caplog.text
+    assert ("Converting: 1 of 2" in shown, "noise" in shown) == (True, False)
+    with pytest.raises(OctavoError, match="failed as above"):
+        store.ensure_entry(*job, 2, "noisy:build", True)
+    assert "AssertionError: the cause" in caplog.text

@@ -24,13 +24,14 @@ import xxhash
 
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
-from octavo.diagnostics.logs import configure_logging, logged_model
+from octavo.diagnostics.logs import configure_logging, log_apart, logged_model
 from octavo.models.entries import MANIFEST, Origin, building, hold, note_use
 from octavo.models.source import Source
 
 log = logging.getLogger(__name__)
 
 _PIECE_BYTES = 64 << 20  # hashed apart, so that threads can share a file
+_PRINTED_BYTES = 20_000
 _HASH_THREADS = 8  # enough to keep up with memory or a fast disk
 
 
@@ -137,14 +138,19 @@ def _seal(draft: Path) -> Path:
 
 
 def _build(draft: Path, lock: int, job: object) -> None:
-    # The builder shares the lock, so that it keeps others out even if this process is killed.
+    """What the builder's libraries print is shown only if it crashes, or for debugging."""
     command = [sys.executable, "-P", "-m", __name__]
-    done = subprocess.run(
-        command,
-        input=pickle.dumps((logged_model.get(), job)),
-        stdout=subprocess.PIPE,
-        pass_fds=[lock],
-    )
+    with open(os.dup(2), "w") as our_log:
+        done = subprocess.run(
+            command,
+            input=pickle.dumps((logged_model.get(), our_log.fileno(), job)),
+            capture_output=True,
+            # It shares the lock, so that it keeps others out even if this process is killed.
+            pass_fds=[lock, our_log.fileno()],
+        )
+    if printed := done.stderr[-_PRINTED_BYTES:].decode(errors="replace").strip():
+        level = logging.ERROR if done.returncode else logging.DEBUG
+        log.log(level, "While preparing %s:\n%s", draft.stem, printed)
     if done.stdout:
         raise pickle.loads(done.stdout)
     if done.returncode:
@@ -156,10 +162,11 @@ def _build(draft: Path, lock: int, job: object) -> None:
 
 def _run_builder() -> None:
     """Reads a job from standard input, and writes a foreseen failure to standard output."""
-    name, (logs, builder, draft, arguments) = pickle.load(sys.stdin.buffer)
+    name, our_log, (logs, builder, draft, arguments) = pickle.load(sys.stdin.buffer)
     logged_model.set(name)
     configure_logging(*logs)
-    with open(os.dup(1), "wb") as failure:
+    with open(os.dup(1), "wb") as failure, open(our_log, "w") as stream:
+        log_apart(stream)
         os.dup2(2, 1)  # libraries print
         try:
             pkgutil.resolve_name(builder)(draft, *arguments)
