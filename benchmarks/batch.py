@@ -3,7 +3,7 @@
     batch.py MODEL --rows 10000 [--route embeddings] [--flags '--cache-dir DIR']
 
 Chat rows ask one of 20 documents a question, in shuffled order. The server's client keeps as many
-under way as the batch does. Times run from the first reply to the last, so they leave out loading.
+under way as the batch does. Neither time includes loading the model.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import asyncio
 import contextlib
 import json
 import random
+import re
 import shlex
 import sys
 import tempfile
@@ -44,33 +45,28 @@ def time_batch(model: str, flags: str, rows: list[dict]) -> dict:
         source.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
         out.touch()
         command = [sys.executable, "-m", "octavo", "run-batch", model, "-i", source, "-o", out]
-        samples, done = [], 0  # the time, the rows done, and each process's memory
+        samples, done = [], 0  # the rows done, and each process's memory
         with out.open("rb") as results:
             process = psutil.Popen([*command, *shlex.split(flags)], stderr=log)
             while process.poll() is None:
-                time.sleep(0.05)
-                if new := results.read().count(b"\n"):
-                    done += new
-                    with contextlib.suppress(psutil.Error, IndexError):
-                        parts = process, process.children()[0]
-                        sizes = [part.memory_info().rss >> 20 for part in parts]
-                        samples.append((time.monotonic(), done, sizes))
+                time.sleep(0.25)
+                done += results.read().count(b"\n")
+                with contextlib.suppress(psutil.Error, IndexError):
+                    parts = process, process.children()[0]
+                    samples.append((done, [part.memory_info().rss >> 20 for part in parts]))
+        log.seek(0)
         if out.read_bytes().count(b'"error":null}\n') != len(rows):
-            log.seek(0)
             raise SystemExit(log.read())
-    (began, before, _), (ended, after, _) = samples[0], samples[-2]
+        seconds = float(re.search(r"rows took (\S+) s", log.read())[1])
     memory = {
-        f"{share:.0%}": next(sizes for _, count, sizes in samples if count >= share * after)
-        for share in (0.1, 0.5, 1)
+        f"{share:.0%}": min(samples, key=lambda sample: abs(sample[0] - share * len(rows)))[1]
+        for share in (0.1, 0.5, 0.9)
     }
-    return {
-        "rows_per_s": round((after - before) / (ended - began), 1),
-        "gateway_worker_mib": memory,
-    }
+    return {"rows_per_s": round(len(rows) / seconds, 1), "gateway_worker_mib": memory}
 
 
 async def time_server(port: int, rows: list[dict]) -> dict:
-    waiting, ends = iter(rows), []
+    waiting, began = iter(rows), time.monotonic()
 
     async def client() -> None:
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
@@ -83,11 +79,10 @@ async def time_server(port: int, rows: list[dict]) -> dict:
             head = await reader.readuntil(b"\r\n\r\n")
             assert head.split()[1] == b"200", head
             await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
-            ends.append(time.monotonic())
         writer.close()
 
     await asyncio.gather(*(client() for _ in range(_UNDER_WAY)))
-    return {"rows_per_s": round((len(ends) - 1) / (ends[-1] - ends[0]), 1)}
+    return {"rows_per_s": round(len(rows) / (time.monotonic() - began), 1)}
 
 
 def main() -> None:
@@ -98,13 +93,11 @@ def main() -> None:
         "--route", choices=["chat/completions", "embeddings"], default="chat/completions"
     )
     parser.add_argument("--flags", default="")
-    parser.add_argument("--batch-only", action="store_true")
     args = parser.parse_args()
     rows = make_rows(args.rows, args.route)
     print("run-batch", json.dumps(time_batch(args.model, args.flags, rows)), flush=True)
-    if not args.batch_only:
-        with running(octavo_command(args.model, args.flags)) as (port, _):
-            print("server", json.dumps(asyncio.run(time_server(port, rows))))
+    with running(octavo_command(args.model, args.flags)) as (port, _):
+        print("server", json.dumps(asyncio.run(time_server(port, rows))))
 
 
 if __name__ == "__main__":
