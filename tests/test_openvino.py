@@ -1,5 +1,6 @@
 """The `openvino` back end: conversion, the graph changes and its settings."""
 
+import json
 import resource
 import shutil
 import subprocess
@@ -152,19 +153,34 @@ def test_a_step_that_runs_out_of_memory_gives_an_error_and_no_text(serve, backen
     assert again["choices"] == fresh["choices"]
 
 
-def test_a_family_that_needs_an_older_transformers_is_sent_to_vllm(tiny, tmp_path, backend_for):
-    config = shutil.copytree(tiny(), tmp_path / "dropped") / "config.json"
-    config.write_text(config.read_text().replace('"llama"', '"bitnet"'))
-    with pytest.raises(
-        OctavoError, match=r"requires `transformers.*installed. Use --backend vllm.$"
-    ):
-        backend_for(config.parent, **FLOAT32_OPENVINO)
+def quantized(method, **fields):
+    return {"quantization_config": {"quant_method": method, "bits": 4, "group_size": 32} | fields}
 
 
-@pytest.mark.parametrize("config", [{"model_type": "mpt"}, {"model_type": "falcon", "alibi": True}])
-def test_alibi_that_paging_would_lose_is_refused(config, exported):
-    with pytest.raises(OctavoError, match="would drop its ALiBi"):
-        graph.make_paged(ov.Core().read_model(exported), config | {"num_hidden_layers": 2})
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "bitnet"}, "another version of transformers for bitnet.*--backend vllm"),
+        ({"model_type": "diffllama"}, "does not know the model type diffllama"),
+        ({"model_type": "gemma3"}, "exports gemma3 only for .*image-text-to-text"),
+        (quantized("awq"), "cannot load its awq weights here"),
+        (quantized("gptq"), "cannot load its gptq weights here"),
+        (quantized("homemade"), "does not know its quantization, homemade"),
+        ({"model_type": "mpt"}, "would drop its ALiBi"),
+        ({"model_type": "falcon", "alibi": True, "head_dim": None}, "would drop its ALiBi"),
+        (
+            {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]},
+            "not all of its layers",
+        ),
+    ],
+)
+def test_what_would_fail_is_refused_with_no_weights(changes, cause, tiny, tmp_path, backend_for):
+    ignored = shutil.ignore_patterns("*.safetensors")
+    config = shutil.copytree(tiny(), tmp_path / "light", ignore=ignored) / "config.json"
+    fields = json.loads(config.read_text()) | changes
+    config.write_text(json.dumps({name: x for name, x in fields.items() if x is not None}))
+    with pytest.raises(OctavoError, match=cause):
+        backend_for(config.parent, load=False, backend="openvino")
 
 
 def test_attention_that_is_not_converted_is_refused(exported, monkeypatch):

@@ -88,4 +88,8 @@ def choose_backend(settings: Settings) -> Backend:
     try:
         return make("cpu", "it knows this architecture")
     except UnsupportedModel as refusal:
-        return make("openvino", refusal.args[0])
+        reason = refusal.args[0]
+    try:
+        return make("openvino", reason)
+    except OctavoError as error:
+        raise OctavoError(f"{error} (It is not on cpu because {reason}.)") from error

@@ -36,6 +36,8 @@ def _facts(settings: Settings) -> dict[str, str]:
         least = size_text(backend.memory_needs.total_bytes)
         facts["Memory"] = f"{size_text(share)} of the budget; it needs at least {least}"
     facts |= backend.plan.reasons
+    if model.description.pooling:
+        return facts
     templates = model.description.chat_templates
     if source := override or templates.get("tool_use") or templates.get("default"):
         template = ChatTemplate(source, model.description.special_tokens, "The chat template")

@@ -5,7 +5,7 @@ import logging
 import openvino as ov
 
 from octavo.backends.openvino.executor import CacheLayout, OpenVinoExecutor
-from octavo.backends.openvino.graph import make_paged
+from octavo.backends.openvino.graph import check_pageable, make_paged
 from octavo.backends.openvino.runtime import Runtime
 from octavo.backends.paged import Loaded, PagedBackend
 from octavo.backends.plan import Plan
@@ -35,6 +35,7 @@ class OpenVinoBackend(PagedBackend):
 
     def __init__(self, settings: Settings, model: Model, host: Host) -> None:
         super().__init__(settings, model, host)
+        check_pageable(model.description.config)
         self._runtime = runtime = Runtime(settings, model, self.threads)
         config, cache = model.description.config, settings.kv_cache_dtype
         heads = config["num_attention_heads"] or 1

@@ -1,6 +1,5 @@
 """Builds a model's cache entry: OpenVINO IR, with compressed weights only if that was asked for."""
 
-import re
 import sys
 import tempfile
 import warnings
@@ -23,32 +22,39 @@ def build(folder: Path, model: Model, weights: str) -> None:
         checkpoint, exported = Path(scratch), Path(scratch) / "exported" / OPENVINO_IR
         lay_out(checkpoint, model)
         with progress("Converting to OpenVINO", 1):
-            _export(model.source.name, _task(model), checkpoint, exported.parent)
+            _export(model.source.name, task_of(model), checkpoint, exported.parent)
         if weights == "auto":
             for file in exported, exported.with_suffix(".bin"):
                 file.rename(folder / file.name)
         else:
-            compressed = _compress(ov.Core().read_model(exported), weights)
+            with progress(f"Compressing the weights to {weights}", 1):
+                compressed = _compress(ov.Core().read_model(exported), weights)
             ov.save_model(compressed, folder / OPENVINO_IR, compress_to_fp16=False)
 
 
-def _task(model: Model) -> str:
+def task_of(model: Model) -> str:
     if not (pooling := model.description.pooling):
         return "text-generation-with-past"
     return "feature-extraction" if pooling.modes else "text-classification"
 
 
-def _export(name: str, task: str, checkpoint: Path, folder: Path) -> None:
+def import_exporter() -> None:
     warnings.simplefilter("ignore")  # tracing warns of every branch in the model
     # Text needs no torchvision, and one that does not match torch breaks transformers' import.
     sys.modules.setdefault("torchvision", None)  # type: ignore[arg-type]
-    from optimum.exporters.openvino import main_export, model_configs
-    from optimum.intel import OVConfig
+    from optimum.exporters.openvino import model_configs
 
     # optimum-intel stops these two at transformers 5.0. Our tests hold them to a later one.
     for family in model_configs.GemmaOpenVINOConfig, model_configs.GLMOpenVINOConfig:
         if family.MAX_TRANSFORMERS_VERSION == "5.0":
             family.MAX_TRANSFORMERS_VERSION = "5.15.99"
+
+
+def _export(name: str, task: str, checkpoint: Path, folder: Path) -> None:
+    import_exporter()
+    from optimum.exporters.openvino import main_export
+    from optimum.intel import OVConfig
+
     try:
         with _refusing_missing_tensors(), _copying_sliced_tensors():
             main_export(
@@ -63,8 +69,6 @@ def _export(name: str, task: str, checkpoint: Path, folder: Path) -> None:
         if isinstance(error, OSError) and error.errno:
             raise
         cause = " ".join(str(error).split())[:500]
-        # It advises an older transformers, which Octavo may not run on.
-        cause = re.sub(r"Please run `pip install \S*<=.*", "Use --backend vllm.", cause)
         raise OctavoError(f"optimum-intel cannot convert {name}: {cause}") from error
 
 

@@ -1,5 +1,6 @@
 """Changes to an exported graph: paged attention, logits for chosen rows, and fixed RoPE."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -27,21 +28,32 @@ STEP_INPUTS = {
 CACHE_PREFIXES = "key_cache.", "value_cache."
 
 _UNPAGED = {"ScaledDotProductAttention", "ReadValue", "Assign"}
+_UNRECOGNISED = {"xglm", "gpt_neox_japanese", "mamba", "falcon_mamba", "zamba2", "nemotron_h"}
+_RECURRENT = {"linear_attention", "mamba", "conv"}  # of the types of layers
 _AFTER_HEAD = {"Result", "Convert", "Add", "Multiply", "Divide", "Tanh"}  # a bias, a scale, a cap
 _SAME_VALUES = {"Convert", "Reshape", "Squeeze", "Unsqueeze"}
 _WINDOW_PORT = 10  # of PagedAttentionExtension
 
 
+def _refusal(architecture: str, reason: str) -> OctavoError:
+    return OctavoError(f"The openvino back end cannot serve this {architecture} model: {reason}.")
+
+
+def check_pageable(config: dict[str, Any]) -> None:
+    """Refuses, before a download, what its config shows that `make_paged` would get wrong."""
+    architecture = config["model_type"]
+    if architecture == "mpt" or config.get("alibi"):  # Falcon-RW. BLOOM's form is recognised.
+        reason = "OpenVINO's paged attention would drop its ALiBi biases"
+    elif architecture in _UNRECOGNISED or _RECURRENT & set(config.get("layer_types") or ()):
+        reason = "not all of its layers can become paged attention"
+    else:
+        return
+    raise _refusal(architecture, f"{reason}. Use --backend vllm")
+
+
 def make_paged(model: ov.Model, config: dict[str, Any]) -> None:
     architecture, layers = config["model_type"], config["num_hidden_layers"]
-
-    def refusal(reason: str) -> OctavoError:
-        return OctavoError(
-            f"The openvino back end cannot serve this {architecture} model: {reason}."
-        )
-
-    if architecture == "mpt" or config.get("alibi"):  # Falcon-RW. BLOOM's form is recognised.
-        raise refusal("OpenVINO's paged attention would drop its ALiBi biases. Use --backend vllm")
+    refusal = functools.partial(_refusal, architecture)
     if not model.get_variables():
         raise refusal("its IR keeps no state; export it with --task text-generation-with-past")
     try:

@@ -32,6 +32,7 @@ class Runtime:
             if not model.description.is_known_to_transformers:
                 raise unknown_family(model.source, model.description.config)
             require("optimum", "nncf", "torch")
+            self._from_exporter("check", "preflight:check")
         elif settings.weights != "auto":
             raise OctavoError(
                 f"{model.source.name} is OpenVINO IR, served as it is. Drop --weights."
@@ -65,13 +66,16 @@ class Runtime:
                 ensure_entry(self.settings, source, "openvino-ir", (), builder, source)
                 / OPENVINO_IR
             )
-        code = code_digest([Path(__file__).with_name("export.py")])
-        key = weights, code, self.model.description_dir.name, [version(name) for name in _EXPORTERS]
-        builder = "octavo.backends.openvino.export:build"
-        folder = ensure_entry(
-            self.settings, source, f"openvino-{weights}", key, builder, self.model, weights
+        return self._from_exporter(weights, "export:build", weights) / OPENVINO_IR
+
+    def _from_exporter(self, kind: str, builder: str, *arguments: object) -> Path:
+        model, modules = self.model, {"export", builder.partition(":")[0]}
+        code = code_digest(Path(__file__).with_name(f"{name}.py") for name in modules)
+        key = code, model.description_dir.name, [version(name) for name in _EXPORTERS]
+        builder = f"{__package__}.{builder}"
+        return ensure_entry(
+            self.settings, model.source, f"openvino-{kind}", key, builder, model, *arguments
         )
-        return folder / OPENVINO_IR
 
     def _configure_device(self) -> None:
         core, device, settings = self._core, self.device, self.settings
