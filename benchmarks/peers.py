@@ -22,6 +22,18 @@ _EXPORT = (
 )
 
 
+# A random Gemma has another family's tokenizer.
+_CONVERT = """
+import convert_hf_to_gguf
+from conversion.gemma import Gemma4Model as Gemma
+own = Gemma.set_vocab
+Gemma.set_vocab = lambda self: (
+    Gemma._set_vocab_gpt2 if self.hparams["bos_token_id"] == 1 else own
+)(self)
+convert_hf_to_gguf.main()
+"""
+
+
 def genai(model: str) -> str:
     folder = EXPORTS / Path(model).name
     if not (folder / "openvino_tokenizer.xml").exists():
@@ -59,13 +71,16 @@ def llama_cpp(model: str, checkout: Path) -> str:
     file = EXPORTS / f"{Path(model).name}-q8_0.gguf"
     if not file.exists():
         EXPORTS.mkdir(exist_ok=True)
-        script = VLLM_VENV / "bin/python", checkout / "convert_hf_to_gguf.py"
-        subprocess.run([*script, _snapshot(model), "--outtype=q8_0", "--outfile", file], check=True)
+        options = _snapshot(model).resolve(), "--outtype=q8_0", "--outfile", file.resolve()
+        convert = VLLM_VENV / "bin/python", "-c", _CONVERT
+        subprocess.run([*convert, *options], cwd=checkout, check=True)
     server = shlex.join([str(checkout / "build/bin/llama-server"), "-m", str(file)])
     return f"{server} -t {len(CORES)} -np 16 -c 49152 --host 127.0.0.1 --port {{port}}"
 
 
 def _snapshot(model: str) -> Path:
+    if Path(model).is_dir():
+        return Path(model)
     patterns = ["*.json", "*.txt", "*.safetensors"]
     return Path(
         huggingface_hub.snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*")

@@ -2,48 +2,36 @@
 
     scaling.py MODEL [--threads 1 2 4 8 16] [--cache-dir FOLDER]
 
-`large_model.py --prepare-only` makes a MODEL of random weights.
+`random_model.py` makes a MODEL of random weights.
 """
 
 import argparse
 import statistics
 import time
 
-import numpy as np
+from steps import batch_of
 
 from octavo.backends.choice import choose_backend
 from octavo.config.settings import Settings
-from octavo.engine.interfaces import Batch, Chunk
 
 # Sequences, and each one's cached and new tokens.
 STEPS = {
     "1 user at 300": (1, 300, 1),
     "16 users at 300": (16, 300, 1),
-    "192 prompt tokens at 1,024": (1, 1024, 192),
+    "192 prompt tokens, from 1,024 on": (1, 1024, 192),
 }
-REPEATS = 15
+REPEATS = 9
 
 
 def time_step(executor, sequences: int, past: int, new: int) -> tuple[float, bytes]:
     """Median seconds, and the last logits. Tokens differ each time, so that experts do."""
-    random, groups = np.random.default_rng(0), len(executor.cache_groups)
-    count = -(-(past + new) // executor.block_tokens)
-    tables = np.arange(sequences * groups * count).reshape(sequences, groups, count)
-
-    def forward(tables: np.ndarray, start: int, size: int) -> np.ndarray:
-        tokens = random.integers(0, 256, (len(tables), size)).tolist()
-        chunks = [
-            Chunk(own, start, table, [size - 1]) for own, table in zip(tokens, tables, strict=True)
-        ]
-        return executor.forward(Batch.of(chunks, executor.block_tokens))
-
-    for number in range(sequences):
-        for start in range(0, past, 192):
-            forward(tables[number : number + 1], start, min(192, past - start))
+    end = past + REPEATS * new
+    for start in range(0, past, size := 192 // sequences):
+        executor.forward(batch_of(executor, sequences, min(size, past - start), start, end))
     seconds = []
-    for _ in range(REPEATS):
-        started = time.perf_counter()
-        logits = forward(tables, past, new)
+    for start in range(past, end, new):
+        batch, started = batch_of(executor, sequences, new, start, end), time.perf_counter()
+        logits = executor.forward(batch)
         seconds.append(time.perf_counter() - started)
     return statistics.median(seconds), logits.tobytes()
 
