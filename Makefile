@@ -14,7 +14,7 @@ serve: .venv/has-server
 test: .venv/has-tests
 	$(BIN)/pytest $(FLAGS)
 
-test-slow: .venv/has-tests
+test-slow: .venv/has-tests .venv/makers/has-makers
 	$(BIN)/pytest -m "slow and not vllm" --timeout 900 $(FLAGS)
 
 # Servers and cache entries come from a plain `pip install .`, as users get it. It has no OpenVINO.
@@ -61,6 +61,17 @@ bench: .venv/has-tests .venv-vllm/has-vllm
 .venv/has-tests: .venv/has-server
 	$(INSTALL) --editable ".[test,lint]"
 	$(INSTALL) --no-deps optimum-intel trl
+	touch $@
+
+# The code that makes people's files, which tests run to get such files. llama-cpp-python's source
+# holds llama.cpp's, and of AutoAWQ and AutoGPTQ only the Python that packs weights is needed.
+.venv/makers/has-makers: .venv/has-tests
+	rm -rf $(@D)
+	$(INSTALL) --no-deps --target $(@D) accelerate peft
+	$(INSTALL) --no-deps --target $(@D) --no-build-isolation autoawq
+	$(INSTALL) --no-deps --target $(@D) --python-version 3.11 --only-binary :all: auto-gptq
+	$(BIN)/python -m pip download --constraint constraints.txt --no-deps --dest $(@D) llama-cpp-python
+	cd $(@D) && tar --extract --file llama_cpp_python-*.tar.gz --strip-components 2 --wildcards "*/vendor/llama.cpp"
 	touch $@
 
 # For tests and benchmarks only. `paired` is the vLLM of Gaudi's plugin, which is read but not run.

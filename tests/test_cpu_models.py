@@ -275,7 +275,7 @@ def test_what_would_not_be_honoured_is_refused(changes, named, tiny, tmp_path, b
     ("changes", "named"),
     [
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
-        ({"intermediate_size": 64}, "config.json implies"),
+        ({"intermediate_size": 64}, "its config implies"),
         ({"tie_word_embeddings": False}, "no tensor lm_head"),
     ],
 )

@@ -9,7 +9,7 @@ import pytest
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
 from octavo.models import store
-from octavo.models.source import locate
+from octavo.models.locate import locate
 from octavo.models.standard_folder import open_standard_folder
 from support import models
 from support.executors import logits_of

@@ -17,6 +17,7 @@ class Backend(ABC):
     plan: Plan
 
     def __init__(self, settings: Settings, model: Model, host: Host) -> None:
+        model.source.check_served_by(self.name)
         self.settings, self.model, self.host = settings, model, host
         self.stall_timeout = settings.stall_timeout
 

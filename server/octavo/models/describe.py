@@ -4,6 +4,8 @@ import contextlib
 import json
 import os
 import sys
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import msgspec
 from octavo.diagnostics.errors import OctavoError
 from octavo.models.description import DESCRIPTION_FILE, TOKENIZER_FILE, Description, unknown_family
 from octavo.models.generation_config import as_list, read_generation_config
+from octavo.models.gguf_source import GgufSource
 from octavo.models.pooling_files import most_tokens, read_pooling
 from octavo.models.source import METADATA_FILES, NAMED_TEMPLATES, Source, reading
 from octavo.models.tokenizer import read_tokenizer
@@ -23,11 +26,27 @@ _FILES_WITH_TEMPLATES = "tokenizer_config.json", "chat_template.json", "processo
 def describe(folder: Path, source: Source) -> None:
     for unneeded in "torch", "torchvision":  # importing them would cost seconds
         sys.modules.setdefault(unneeded, None)  # type: ignore[arg-type]
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        warnings: list[str] = []
+        _describe(folder, _as_usual_files(source, Path(scratch), warnings.append), warnings)
+
+
+def _as_usual_files(source: Source, scratch: Path, warn: Callable[[str], None]) -> Source:
+    """A folder with the config, tokenizer and templates as transformers saves them."""
+    if isinstance(source, GgufSource):
+        from octavo.models.formats.gguf.metadata import write_usual_files
+
+        write_usual_files(source, scratch, warn)
+        return Source(source.label, scratch, on_hub=False)
     try:
         source.fetch(METADATA_FILES)  # completes a snapshot that another program began
     except OctavoError:
         if not (source.folder / "tokenizer_config.json").exists():
             raise
+    return source
+
+
+def _describe(folder: Path, source: Source, warnings: list[str]) -> None:
     try:
         config, is_known = _read_config(source, folder)
         tokenizer, special_tokens = read_tokenizer(source)
@@ -47,7 +66,6 @@ def describe(folder: Path, source: Source) -> None:
             raise unknown_family(source, source.read_json("config.json"))
         raise OctavoError(f"{source.name} is no language model: config.json has no vocab_size.")
 
-    warnings: list[str] = []
     sampling_defaults, ends = read_generation_config(source, warnings.append)
     ends += as_list([getattr(part, "eos_token_id", None) for part in (config, text)])
     ends += as_list(tokenizer.token_to_id(special_tokens.get("eos_token", "")))

@@ -10,7 +10,8 @@ import msgspec
 
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import OctavoError
-from octavo.models.source import Source, locate
+from octavo.models.locate import locate
+from octavo.models.source import Source
 from octavo.models.store import code_digest, ensure_entry
 from octavo.protocol.pooling import Pooling
 
@@ -19,14 +20,7 @@ log = logging.getLogger(__name__)
 DESCRIPTION_FILE = "description.json"
 TOKENIZER_FILE = "tokenizer.json"
 
-_MADE_BY = (
-    "describe",
-    "description",
-    "generation_config",
-    "tokenizer",
-    "tokenizer_formats",
-    "pooling_files",
-)
+_MADE_BY = "descri*.py", "generation_config.py", "tokenizer*.py", "pooling_files.py", "*/gguf/*.py"
 
 
 class Description(msgspec.Struct, frozen=True):
@@ -73,7 +67,7 @@ def open_model(settings: Settings) -> Model:
     if place not in settings.sources:
         settings.sources[place] = locate(*place)
     source = settings.sources[place]
-    code = code_digest(Path(__file__).with_name(f"{name}.py") for name in _MADE_BY)
+    code = code_digest(path for name in _MADE_BY for path in Path(__file__).parent.glob(name))
     builder = "octavo.models.describe:describe"
     key = code, version("transformers"), version("tokenizers")
     folder = ensure_entry(settings, source, "description", key, builder, source)

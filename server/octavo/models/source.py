@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import huggingface_hub
 import xxhash
@@ -36,9 +36,26 @@ class Source:
     on_hub: bool
     stamps: dict[str, Stamp] | None = None  # of a local folder's files, when it was located
 
+    @property
+    def repository(self) -> str:
+        """A name may go on to pick some of its files, as in OWNER/REPO:Q4_K_M."""
+        return self.name.partition(":")[0]
+
     def identity(self) -> object:
         """Differs between any two versions of the model."""
         return (self.name, self.folder.name) if self.on_hub else (str(self.folder), self.stamps)
+
+    def check_served_by(self, backend: str) -> None:
+        """Every back end reads a plain model."""
+
+    def stamped(self) -> Self:
+        return self if self.on_hub else replace(self, stamps=self._stamp())
+
+    @property
+    def has_weights(self) -> bool:
+        """Going by what is on disk now."""
+        files = [path for path in self._weight_files() if not path.name.startswith("adapter_")]
+        return self.is_openvino_ir or bool(files)
 
     @property
     def is_openvino_ir(self) -> bool:
@@ -65,7 +82,7 @@ class Source:
 
     def fetch(self, patterns: list[str]) -> None:
         if self.on_hub:
-            _download(self.name, self.folder.name, patterns)
+            download(self.repository, self.folder.name, patterns)
 
     def fetch_weights(self) -> list[Path]:
         """Only safetensors: the other formats are pickles, which can run code."""
@@ -113,20 +130,19 @@ class Source:
         return [p for p in found if not p.name.startswith(("consolidated", "adapter_"))] or found
 
     def _stamp(self) -> dict[str, Stamp]:
-        patterns: tuple[str, ...] = (
-            *METADATA_FILES,
-            "*.safetensors",
-            OPENVINO_WEIGHTS,
-        )  # not logs or notes
+        stamps = {}
+        for name in sorted(self._names_to_stamp()):
+            with contextlib.suppress(OSError):
+                stamps[name] = _stamp_of(self.folder / name)
+        return stamps
+
+    def _names_to_stamp(self) -> set[str]:
+        patterns = [*METADATA_FILES, "*.safetensors", OPENVINO_WEIGHTS]  # not logs or notes
         patterns += "[0-9]*_*/config.json", f"[0-9]*_*/{WHOLE_WEIGHTS}"  # sentence-transformers'
         names = {str(f.relative_to(self.folder)) for p in patterns for f in self.folder.glob(p)}
         with contextlib.suppress(OctavoError):  # whoever needs the file reports it
             names.update(self._listed_weights())
-        stamps = {}
-        for name in sorted(names):
-            with contextlib.suppress(OSError):
-                stamps[name] = _stamp_of(self.folder / name)
-        return stamps
+        return names
 
 
 def _stamp_of(path: Path) -> Stamp:
@@ -160,43 +176,26 @@ def tensor_names(path: Path) -> list[str]:
     return list(shard.keys())
 
 
-def locate(name: str, revision: str | None) -> Source:
-    """A snapshot that is already on disk is used as it is, with no network request."""
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        if revision:
-            raise OctavoError(f"--revision is for Hugging Face models, but {name} is a folder.")
-        source = Source(name, folder.resolve(), on_hub=False)
-        source = replace(source, stamps=source._stamp())
-    elif folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise OctavoError(f"{name} is not a folder. Give a model's folder or its Hugging Face id.")
-    else:
-        source = Source(name, _find_snapshot(name, revision), on_hub=True)
-    if not source.read_json("config.json"):
-        raise OctavoError(f"{name} has no config.json, so it is not a Hugging Face model.")
-    return source
-
-
-def _find_snapshot(name: str, revision: str | None) -> Path:
-    try:
-        config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
-    except errors.HFValidationError as error:
-        raise OctavoError(f"{name!r} is neither a folder nor a Hugging Face id.") from error
-    return (
-        Path(config).parent
-        if isinstance(config, str)
-        else _download(name, revision, METADATA_FILES)
-    )
-
-
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+def download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """The snapshot's folder."""
     nested = [f"*/{pattern}" for pattern in patterns if pattern != "*.jinja"]  # `*` matches `/`
-    try:
+    with using_hub(name, revision):
         return Path(
             huggingface_hub.snapshot_download(
                 name, revision=revision, allow_patterns=patterns, ignore_patterns=nested
             )
         )
+
+
+@contextlib.contextmanager
+def using_hub(name: str, revision: str | None) -> Iterator[None]:
+    """Turns a failure of the Hugging Face client into an error that says what to do."""
+    try:
+        yield
+    except OctavoError:
+        raise
+    except errors.HFValidationError as error:
+        raise OctavoError(f"{name!r} is neither a folder nor a Hugging Face id.") from error
     except errors.GatedRepoError as error:
         raise OctavoError(
             f"{name} is gated. Accept its terms on huggingface.co, then set HF_TOKEN."

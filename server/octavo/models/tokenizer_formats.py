@@ -7,6 +7,7 @@ import base64
 from collections.abc import Mapping
 from typing import Any
 
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 from tokenizers.models import BPE, Unigram
 
@@ -23,7 +24,7 @@ def convert_tokenizer(source: Source, config: dict[str, Any]) -> Converted:
         return _from_tekken(tekken)
     for path in sorted(source.folder.glob("tokenizer.model*")):
         with reading(path):
-            return _from_sentencepiece(path.read_bytes(), config)
+            return from_sentencepiece(ModelProto.FromString(path.read_bytes()), config)
     import transformers  # vocab.json and merges.txt leave the rules for splitting to a class
 
     converted = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
@@ -35,10 +36,7 @@ def convert_tokenizer(source: Source, config: dict[str, Any]) -> Converted:
     return tokenizer, converted.special_tokens_map
 
 
-def _from_sentencepiece(content: bytes, config: dict[str, Any]) -> Converted:
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
-
-    model = ModelProto.FromString(content)
+def from_sentencepiece(model: ModelProto, config: dict[str, Any]) -> Converted:
     pieces, trainer, rules = list(model.pieces), model.trainer_spec, model.normalizer_spec
     ids = {"bos_token": trainer.bos_id, "eos_token": trainer.eos_id, "unk_token": trainer.unk_id}
     named = {name: pieces[token_id].piece for name, token_id in ids.items() if token_id >= 0}

@@ -23,7 +23,7 @@ _MADE_BY = [
     *(_HERE / f"{name}.py" for name in ("layer_inputs", "recurrent_weights")),
     _MODELS / "builders.py",
     *_MODELS.glob("families/*.py"),
-    *_MODELS.glob("formats/*.py"),
+    *_MODELS.glob("formats/**/*.py"),
     *_HERE.parents[1].glob("quality/texts/*.*"),
 ]
 _PANEL_FORMAT = STRIPS, Int8Product.weight_norm_limit

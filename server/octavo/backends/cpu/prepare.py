@@ -22,9 +22,7 @@ from octavo.diagnostics.errors import OctavoError
 from octavo.diagnostics.logs import progress
 from octavo.models.description import Model
 from octavo.models.families import read_spec
-from octavo.models.formats.checkpoint import Checkpoint
-from octavo.models.formats.quantization import read_decoder
-from octavo.models.formats.safetensors import Safetensors
+from octavo.models.formats.reader import open_checkpoint
 from octavo.quality.texts import passages
 from octavo.simd.kernel_cache import load_kernels
 from octavo.simd.vector import LANES
@@ -47,9 +45,7 @@ class _Preparation:
     ) -> None:
         config, self._name, self._pool = model.description.config, model.source.name, pool
         self._spec = spec = read_spec(config)
-        self._checkpoint = Checkpoint(
-            read_decoder(config)(Safetensors(model.source.fetch_weights()))
-        )
+        self._checkpoint = open_checkpoint(model)
         self._writer = WeightsWriter(spec, folder, embedding_rows(spec, self._checkpoint))
         embed = self._writer.open().embed
         calibration = [passage.tokens for passage in passages(model, "calibration")]

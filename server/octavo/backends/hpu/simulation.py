@@ -67,6 +67,7 @@ _IN_VLLM = {
 
 def variants(settings: Settings, model: Model, tokens: list[int]) -> Variants:
     """The reference, then each way of quantizing it, with a label."""
+    model.source.check_served_by("hpu")
     generation, quantization = generation_of(settings), read_quantization(model.description.config)
     check_alignment(settings, fp8 := quantization.fp8)
     transformers.logging.disable_progress_bar()

@@ -11,7 +11,9 @@ def spec(config: Config) -> ModelSpec:
     hidden, size = config["hidden_size"], config["intermediate_size"]
 
     def stacked(name: str, inputs: int, **outputs: int) -> Linear:
-        return replace(build.linear(f"{name}.experts", inputs, **outputs), is_transposed=True)
+        """Or one by one, as the readers of MXFP4 and GGUF offer them."""
+        saved = replace(build.linear(f"{name}.experts", inputs, **outputs), is_transposed=True)
+        return saved | build.linear(f"{name}.experts.{{expert}}", inputs, **outputs)
 
     def mixture(name: str) -> Moe:
         expert = Mlp(

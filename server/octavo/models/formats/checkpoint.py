@@ -13,14 +13,14 @@ Expert = tuple[int, int]  # which one, and of how many
 
 
 class Checkpoint:
-    def __init__(self, tensors: Tensors) -> None:
-        self._tensors, self._unread = tensors, set(tensors.names)
+    def __init__(self, tensors: Tensors, label: str = "The checkpoint") -> None:
+        self._tensors, self._unread, self._label = tensors, set(tensors.names), label
         self._names = {standard_name(x): x for x in tensors.names if is_needed_for_text(x)}
 
     def matrix(self, linear: Linear, expert: Expert | None = None) -> Array:
         """bfloat16 [outputs, inputs]"""
         parts = self.parts(linear, expert)
-        dense = [decoded(part).astype(ml_dtypes.bfloat16, copy=False) for part in parts]
+        dense = [decoded(part, ml_dtypes.bfloat16) for part in parts]
         return np.concatenate(dense) if len(dense) > 1 else dense[0]
 
     def parts(self, linear: Linear, expert: Expert | None = None) -> list[Array | Quantized]:
@@ -39,7 +39,7 @@ class Checkpoint:
         if not any(self._find(module.format(expert=0), "bias") for module, _ in parts):
             return None
         biases = [self._read(module, "bias", (outputs,), expert) for module, outputs in parts]
-        return np.concatenate([*map(decoded, biases)]).astype(np.float32)
+        return np.concatenate([*map(decoded, biases)])
 
     def norm_weights(self, norm: RmsNorm, size: int) -> Array:
         """float32 [size]"""
@@ -48,7 +48,7 @@ class Checkpoint:
 
     def tensor(self, name: str, *shape: int) -> Array:
         """In float32: a module's weight, or a bare parameter."""
-        return decoded(self._read(name, "weight", shape)).astype(np.float32)
+        return decoded(self._read(name, "weight", shape))
 
     def check_all_read(self, unused: tuple[str, ...] = ()) -> None:
         """Apart from `unused` modules, and whole ones beside the model, such as a value head."""
@@ -79,8 +79,10 @@ class Checkpoint:
         elif expert:
             index, shape = expert[0], (expert[1], *shape)
         if not (name := self._find(module, kind)):
-            raise OctavoError(f"The checkpoint has no tensor {module}.{kind}.")
+            raise OctavoError(f"{self._label} has no tensor {module}.{kind}.")
         if (stored := self._tensors.shape(name)) != shape:
-            raise OctavoError(f"{name} has shape {stored}; config.json implies {shape}.")
+            raise OctavoError(
+                f"{self._label} has {name} in shape {stored}; its config implies {shape}."
+            )
         self._unread.discard(name)
         return self._tensors.read(name, index)

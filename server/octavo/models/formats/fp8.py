@@ -23,7 +23,7 @@ class Fp8:
             return values
         for scales_name in (name + suffix for suffix in _SUFFIXES):
             if scales_name in self._stored.names:
-                scales = decoded(self._stored.read(scales_name)).astype(np.float32)
+                scales = decoded(self._stored.read(scales_name))
                 scales = scales if index is None or scales.size == 1 else scales[index]
                 return values.astype(np.float32) * self._spread(name, scales, *values.shape)
         raise OctavoError(f"The checkpoint has no scales for the FP8 tensor {name}.")

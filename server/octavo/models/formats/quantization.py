@@ -26,6 +26,7 @@ class Quantization:
     method: str | None = None  # None for a plain checkpoint
     fp8: Fp8Scheme | None = None
     beyond_fp8: str | None = None  # what else a reader must know, such as "awq"
+    bits: float | None = None  # that a weight takes, scales included, if it is stored as codes
 
 
 def read_quantization(model_config: dict[str, Any]) -> Quantization:
@@ -35,6 +36,8 @@ def read_quantization(model_config: dict[str, Any]) -> Quantization:
         case "fp8":
             block = _pair(config.get("weight_block_size"))
             return Quantization(method, Fp8Scheme("block" if block else "tensor", block, not block))
+        case "gguf":
+            return Quantization(method, bits=config["bits"])
         case "compressed-tensors":
             return _read_compressed_tensors(method, config)
     return Quantization(method, beyond_fp8=method)
