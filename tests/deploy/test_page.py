@@ -10,10 +10,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import transformers
 from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect, sync_playwright
 
-from support import models, reciter, servers
+from support import encoders, models, reciter, servers
 from support.templates import trl_template
 
 KEY = "open sésame"
@@ -347,20 +348,25 @@ def test_it_follows_the_server_through_every_state(visit, serve):
     expect(page.locator("#error")).to_be_empty()
 
 
-def test_a_choice_of_models(visit, serve, tiny):
+def test_the_choice_of_models_has_only_those_that_chat(visit, serve, tiny, tmp_path):
     names = [str(tiny()), str(tiny("qwen2"))]
-    page = visit(serve(model="--port=0", environment={"OCTAVO_MODELS": ",".join(names)}))
+    reranker = encoders.save("bert", tmp_path, transformers.AutoModelForSequenceClassification)
+    server = serve(
+        model="--port=0", environment={"OCTAVO_MODELS": ",".join([str(reranker), *names])}
+    )
+    page = visit(server, width=390)
     choice = page.get_by_label("Model")
     expect(choice.locator("option")).to_have_text(names)
     choice.select_option(index=1)
     page.reload()
     expect(choice).to_have_value(names[1])
     with page.expect_response("**/chat/completions") as replied:
-        send(page, "Hello", max_tokens=2)
+        send(page, "Hello")
     assert (replied.value.status, replied.value.request.post_data_json["model"]) == (
         200,
         choice.input_value(),
     )
+    expect(choice).to_be_in_viewport(ratio=1)
     photograph(page, "several-models")
 
 
