@@ -20,8 +20,8 @@ import psutil
 from load import passage
 from servers import octavo_command, post, running
 
-_CLIENTS, _TEXTS, _TEXT_TOKENS = 8, 32, 128
-_ALONE_S = 2
+_CLIENTS, _TEXTS, _TEXT_TOKENS = 8, 8, 128
+_ALONE_S = 1.5
 
 
 def stream(port: int, tokens: int) -> dict:
@@ -47,20 +47,20 @@ def flood(port: int) -> Iterator[dict]:
             texts = [passage(rng, _TEXT_TOKENS) for _ in range(_TEXTS)]
             body = {"input": texts, "encoding_format": "base64", "truncate_prompt_tokens": -1}
             post(port, "/v1/embeddings", body).read()
-            if not stop.is_set():
-                ends.append(time.monotonic())
+            ends.append(time.monotonic())
 
     with ThreadPoolExecutor(_CLIENTS) as pool:
         clients = [pool.submit(client) for _ in range(_CLIENTS)]
         try:
             time.sleep(0.3)
             ends.clear()
+            began = time.monotonic()
             yield rate
+            rate["texts_per_s"] = _TEXTS * len(ends) / (time.monotonic() - began)
         finally:
             stop.set()
     for each in clients:
         each.result()
-    rate["texts_per_s"] = _TEXTS * (len(ends) - 1) / (ends[-1] - ends[0])
 
 
 def wait_for_all(port: int) -> None:
@@ -90,6 +90,7 @@ def main() -> None:
     alone, together = [], []
     with running(octavo_command([args.chat, args.embedder], args.flags)) as (port, process):
         wait_for_all(port)
+        stream(port, args.tokens)
         for _ in range(args.rounds):
             with flood(port) as rate:
                 time.sleep(_ALONE_S)
@@ -98,6 +99,8 @@ def main() -> None:
                 chat = stream(port, args.tokens)
             together.append(chat | rate)
         print(f"idle workers use {idle_cores(psutil.Process(process.pid)):.2f} cores")
+    shares = [b["tokens_per_s"] / a["tokens_per_s"] for a, b in zip(alone, together, strict=True)]
+    print("the stream keeps", ", ".join(f"{share:.0%}" for share in shares))
     for name, runs in ("alone", alone), ("together", together):
         medians = {key: round(statistics.median(run[key] for run in runs), 1) for key in runs[0]}
         print(name, json.dumps(medians))
