@@ -12,8 +12,8 @@ from click.testing import CliRunner
 from octavo.cli import commands
 from octavo.config.settings import Settings
 from octavo.models import store
-from octavo.models.description import locate
 from octavo.models.entries import building, hold
+from octavo.models.locate import locate
 
 DAY_S = 24 * 3600
 

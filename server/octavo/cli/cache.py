@@ -93,7 +93,10 @@ def _why_spent(entry: Entry, entries: list[Entry]) -> str:
     if any(other.replaces(entry) for other in entries):
         return "replaced"
     model = entry.origin.model
-    return "its model is gone" if os.path.isabs(model) and not os.path.exists(model) else ""
+    places = model, model.rpartition(":")[0]  # a folder of GGUF files may have a tag
+    return (
+        "its model is gone" if os.path.isabs(model) and not any(map(os.path.exists, places)) else ""
+    )
 
 
 def _is_in_use(entry: Entry) -> bool:

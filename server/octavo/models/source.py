@@ -14,6 +14,7 @@ from huggingface_hub import errors
 from safetensors import SafetensorError, safe_open
 
 from octavo.diagnostics.errors import OctavoError
+from octavo.models.download_progress import download_progress
 
 OPENVINO_IR, OPENVINO_WEIGHTS = "openvino_model.xml", "openvino_model.bin"
 WHOLE_WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -179,10 +180,14 @@ def tensor_names(path: Path) -> list[str]:
 def download(name: str, revision: str | None, patterns: list[str]) -> Path:
     """The snapshot's folder."""
     nested = [f"*/{pattern}" for pattern in patterns if pattern != "*.jinja"]  # `*` matches `/`
-    with using_hub(name, revision):
+    with using_hub(name, revision), download_progress(name) as counter:
         return Path(
             huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns=nested
+                name,
+                revision=revision,
+                allow_patterns=patterns,
+                ignore_patterns=nested,
+                tqdm_class=counter,
             )
         )
 
