@@ -99,7 +99,9 @@ def test_other_start_up_failures_are_one_line(octavo, tiny):
     assert_one_line(
         octavo("serve", tiny(), "--port=0", "--kv-cache-size=1PiB"), "Too little memory"
     )
-    assert_one_line(octavo("check", tiny(), "--weights=int4"), "Choose from: auto, int8, bf16")
+    assert_one_line(
+        octavo("check", tiny(), "--weights=int3"), "Choose from: auto, bf16, int8, int6"
+    )
     assert_one_line(octavo("serve", tiny(), "--port=0", "--chat-template=nowhere"), "Cannot read")
 
 
@@ -151,7 +153,7 @@ def test_a_damaged_checkpoint_is_named(octavo, tiny, tmp_path):
 
 
 def test_quality_agrees_with_transformers_and_needs_no_torch(octavo, tiny, tmp_path, backend_for):
-    for weights in "auto", "int8", "bf16":
+    for weights in "auto", "int8", "bf16", "int6", "int5", "int4":
         backend_for(tiny(), weights=weights)
     text = "Línea uno.\nLine two, which is a little longer.\n" * 3
     (data := tmp_path / "text.txt").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
@@ -169,6 +171,8 @@ def test_quality_agrees_with_transformers_and_needs_no_torch(octavo, tiny, tmp_p
     assert rows["bf16", "bf16"]["perplexity"] == pytest.approx(float(loss.exp()), rel=0.005)
     costs = [rows["bf16", cache]["kl"] for cache in ("bf16", "int8", "fp8_e4m3", "fp8_e5m2")]
     assert 0 == costs[0] < costs[1] < costs[2] < costs[3]
+    costs = [rows[weights, "bf16"]["kl"] for weights in ("int8", "int6", "int5", "int4")]
+    assert costs == sorted(set(costs))
     assert rows["int8", "bf16"]["weight_bytes"] * 2 == rows["bf16", "bf16"]["weight_bytes"]
     assert rows["auto", "auto"]["cache_bytes_per_token"] == 2 * 2 * 2 * (64 + 4)
     assert len(octavo("quality", tiny(), "--kv-cache-dtype=int8").stdout.splitlines()) == 4

@@ -11,12 +11,13 @@ from pathlib import Path
 import numba
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType
 from numba.core.codegen import get_host_cpu_features
 
 from octavo.simd.compiler import inline
 from octavo.simd.memory import store_float
 from octavo.simd.target import INSTRUCTION_SETS
-from support import models
+from support import gguf_files, models
 from support.executors import CPU_FORMATS, error_bound
 
 SCRIPT = Path(__file__).parent / "support" / "other_cpu.py"
@@ -35,12 +36,19 @@ def results(tiny, backend_for, cache_dir, tmp_path_factory):
     for model, _ in cases:
         for weights in "int8", "bf16":
             backend_for(model, weights=weights).executor.shutdown()
+    coded = [(str(tiny()), "int5")]
+    for kind in GGMLQuantizationType.Q4_1, GGMLQuantizationType.Q8_0:
+        coded.append(
+            (str(gguf_files.write(tmp_path_factory.mktemp("gguf") / "a.gguf", kind)), "auto")
+        )
+    for model, weights in coded:
+        backend_for(model, weights=weights).executor.shutdown()
     present = set(get_host_cpu_features().split(","))
     folders = {target: tmp_path_factory.mktemp("logits") for target in INSTRUCTION_SETS}
 
     def run(target):
         emulate = not present >= {f"+{feature}" for feature in target.needs}
-        job = {"name": target.name, "emulate": emulate, "models": cases}
+        job = {"name": target.name, "emulate": emulate, "models": cases, "coded": coded}
         job |= {"cache_dir": str(cache_dir), "out": str(folders[target])}
         (job_file := folders[target] / "job.json").write_text(json.dumps(job))
         environment = None if emulate else os.environ | target.numba_settings
@@ -69,6 +77,14 @@ def test_logits_match_transformers_in_every_format(results, target):
 def test_integer_formats_give_the_same_bits_on_every_x86_set(results, cache):
     folders = [folder for target, folder in results[0].items() if target.x86]
     first, *others = (np.load(folder / f"1-int8-{cache}.npy") for folder in folders)
+    assert all(np.array_equal(first, other) for other in others)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", range(3), ids=["int5", "Q4_1", "Q8_0"])
+def test_codes_give_the_same_bits_on_every_x86_set(results, case):
+    folders = [folder for target, folder in results[0].items() if target.x86]
+    first, *others = (np.load(folder / f"coded-{case}.npy") for folder in folders)
     assert all(np.array_equal(first, other) for other in others)
 
 

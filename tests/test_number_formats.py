@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from octavo.backends.cpu.kernels import layout, operands
-from octavo.backends.cpu.panels import allocate_panels, fill_panels
-from octavo.backends.cpu.quantize import _HADAMARD, quantize_rows
+from octavo.backends.cpu.panels import HADAMARD, allocate_panels, fill_panels
+from octavo.backends.cpu.quantize import quantize_rows
 from octavo.simd import minifloats, tiles
 from octavo.simd.vector import exp2, load, store
 
@@ -79,9 +79,9 @@ def multiply_one_row(matrices, row, operand, panel, sums):
 @given(arrays(np.float32, 64, elements=st.sampled_from([0, 1, -1]) | st.floats(-1, 1, width=32)))
 def test_sixteen_bit_sums_never_overflow(rotated):
     """The worst case: after rotation, weights that point along the input or straight against it."""
-    row = rotated @ _HADAMARD
+    row = rotated @ HADAMARD
     directions = np.stack([rotated, -rotated, np.sign(rotated), np.ones(64, np.float32)] * 16)
-    codes, _ = quantize_rows(directions @ _HADAMARD)
+    codes, _ = quantize_rows(directions @ HADAMARD)
     scales, matrices = np.ones(64, np.float32), np.zeros(1, layout.Matrix.dtype)
     matrices["input_scales"] = scales.ctypes.data
     fill_panels(panel := allocate_panels(64, 64, np.uint8), 0, codes)

@@ -46,14 +46,11 @@ def pmaddubsw(b, x, y):
 
 
 def pshufb(b, table, index):
-    """For indices under 16, and a table that is the same in each 128-bit lane."""
-    entries = [entry.constant for entry in table.constant]
-    assert entries == entries[:16] * (len(entries) // 16)
-    result = table.type(None)
-    for n, entry in enumerate(entries[:16]):
-        result = b.select(
-            b.icmp_unsigned("==", index, filled(index, n)), filled(index, entry), result
-        )
+    """For indices under 16."""
+    result, lanes = table.type(None), range(table.type.count)
+    for n in range(16):
+        entries = shuffle(b, table, [lane // 16 * 16 + n for lane in lanes])
+        result = b.select(b.icmp_unsigned("==", index, filled(index, n)), entries, result)
     return result
 
 
@@ -110,12 +107,13 @@ def save_logits(job):
     assert wanted == target.TARGET
     from executors import CPU_FORMATS, logits_of
 
-    from octavo.backends.cpu import backend, kernel_checks
+    from octavo.backends.cpu import backend, coded_checks, kernel_checks
     from octavo.engine.sampling_check import check_sampling
     from octavo.simd import checks
 
     kernels = checks.CompilingKernels(Path(job["out"]))  # the cache would take them for this CPU's
-    for check in kernel_checks.check_dense, kernel_checks.check_experts, check_sampling:
+    coded = coded_checks.check_narrow, coded_checks.check_imported
+    for check in kernel_checks.check_dense, kernel_checks.check_experts, check_sampling, *coded:
         check(kernels)
     backend.load_kernels = lambda *_: kernels
     from octavo.backends.choice import choose_backend
@@ -127,6 +125,11 @@ def save_logits(job):
             settings = Settings(model=model, cache_dir=job["cache_dir"], threads=1, **formats)
             logits = logits_of(choose_backend(settings).load().executor, tokens, chunk=41)
             np.save(Path(job["out"]) / f"{number}-{weights}-{cache}.npy", logits)
+    for number, (model, weights) in enumerate(job["coded"]):
+        formats = {"weights": weights, "kv_cache_dtype": "int8"}
+        settings = Settings(model=model, cache_dir=job["cache_dir"], threads=1, **formats)
+        logits = logits_of(choose_backend(settings).load().executor, list(range(42)), chunk=41)
+        np.save(Path(job["out"]) / f"coded-{number}.npy", logits)
 
 
 if __name__ == "__main__":

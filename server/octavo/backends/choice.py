@@ -2,6 +2,8 @@
 
 import importlib.util
 import pkgutil
+import sys
+from dataclasses import replace
 
 from octavo.backends.base import Backend
 from octavo.backends.hpu.device import detect_gaudi
@@ -60,7 +62,8 @@ def _class_path(backend: str, model: Model) -> str:
     return _POOLING_BACKENDS[backend]
 
 
-def choose_backend(settings: Settings) -> Backend:
+def choose_backend(settings: Settings, may_read_from_disk: bool = False) -> Backend:
+    """`cpu` maps its weights, so if it `may_read_from_disk`, they need not fit in memory."""
     model = open_model(settings)
     context = model.description.context_tokens
     if (
@@ -72,7 +75,10 @@ def choose_backend(settings: Settings) -> Backend:
 
     def make(name: str, reason: str) -> Backend:
         kind = pkgutil.resolve_name(f"octavo.backends.{_class_path(name, model)}")
-        backend: Backend = kind(settings, model, inspect_host(budget_bytes=settings.memory_budget))
+        host = inspect_host(budget_bytes=settings.memory_budget)
+        if may_read_from_disk and name == "cpu":
+            host = replace(host, memory_bytes=sys.maxsize)
+        backend: Backend = kind(settings, model, host)
         _refuse_unhonoured(settings, name)
         backend.plan.reasons["Back end"] = f"{name}, {backend.plan.reasons['Back end']} ({reason})"
         return backend

@@ -38,7 +38,7 @@ def measure(settings: Settings, text: str, most_tokens: int) -> tuple[int, list[
     # Making the hpu back end would demand measurements, which a user may not have yet.
     if settings.backend == "hpu" or (settings.backend == "auto" and settings.gaudi_device):
         return _measure_gaudi(settings, text, most_tokens)
-    backend = choose_backend(settings)
+    backend = choose_backend(settings, may_read_from_disk=True)
     if not isinstance(backend, PagedBackend):
         raise OctavoError("`octavo quality` needs --backend cpu, openvino or hpu.")
     tokens = _tokenize(backend.model, text, most_tokens)

@@ -88,7 +88,7 @@ class BackendSettings(_Group):
 
     backend: Annotated[Literal["auto", "cpu", "openvino", "hpu", "vllm"], _any_case] = "auto"
     """What runs the model."""
-    weights: Format = Field("auto", examples=["auto", "int8", "int4", "bf16"])
+    weights: Format = Field("auto", examples=["auto", "int8", "int6", "int5", "int4", "bf16"])
     """The weights' number format."""
     kv_cache_dtype: Annotated[Format, _fp8_alias] = Field(
         "auto", examples=["auto", "fp8_e4m3", "fp8_e5m2", "int8", "bf16", "u8", "f16", "f32"]

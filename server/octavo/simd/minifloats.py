@@ -114,13 +114,11 @@ def _split_e4m3(b: Builder, x: Value) -> tuple[Value, Value]:
     if not TARGET.x86:
         even, odd = (_e4m3_by_shifting(b, codes) for codes in _split_int8(b, x))
         return even, odd
-    # A value is the product of two table entries, one for each half of its byte.
-    family, bits = ("avx512", ".512") if TARGET.lanes == 16 else ("avx2", "")
 
+    # A value is the product of two table entries, one for each half of its byte.
     def look_up(table: list[int], nibbles: Value) -> Value:
         index = viewed(b, b.and_(nibbles, filled(x, 0x0F0F)), I8)
-        entries = index.type(table * (TARGET.register_bytes // 16))
-        return call(b, f"llvm.x86.{family}.pshuf.b{bits}", index.type, entries, index)
+        return look_up_bytes(b, index.type(table * (TARGET.register_bytes // 16)), index)
 
     low = viewed(b, look_up([8 + n % 8 << n // 8 for n in range(16)], x), I16)
     powers = [0, 0, 0, 0, 1, 4, 16, 64]
@@ -129,6 +127,18 @@ def _split_e4m3(b: Builder, x: Value) -> tuple[Value, Value]:
         multiply_byte_pairs(b, b.and_(low, filled(x, mask)), high) for mask in (0x00FF, 0xFF00)
     )
     return even, odd
+
+
+def look_up_bytes(b: Builder, table: Value, indices: Value) -> Value:
+    """x86's PSHUFB, for indices under 16. The table repeats to fill a register."""
+    if TARGET.x86:
+        name = "avx512.pshuf.b.512" if TARGET.lanes == 16 else "avx2.pshuf.b"
+        return call(b, f"llvm.x86.{name}", indices.type, table, indices)
+    result = indices.type(None)
+    for lane in map(I32, range(indices.type.count)):
+        entry = b.extract_element(table, b.extract_element(indices, lane))
+        result = b.insert_element(result, entry, lane)
+    return result
 
 
 def multiply_byte_pairs(b: Builder, unsigned: Value, signed: Value) -> Value:

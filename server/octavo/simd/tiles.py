@@ -45,7 +45,7 @@ WHOLE_TILES = 12  # a number of rows that leaves no part of a tile, on any CPU
 _WORDS, _FLOATS = ir.VectorType(I32, TARGET.lanes), ir.VectorType(F32, TARGET.lanes)
 
 
-def _broadcast(b: Builder, base: Value, offset: int = 0) -> Value:
+def broadcast(b: Builder, base: Value, offset: int = 0) -> Value:
     return viewed(b, spread(b, read(b, F32, base, offset), TARGET.lanes), I32)
 
 
@@ -53,7 +53,7 @@ def _fused_dot(b: Builder, instruction: str, sums: Value, x: Value, y: Value) ->
     return call(b, f"llvm.x86.{instruction}.{8 * TARGET.register_bytes}", sums.type, sums, x, y)
 
 
-def _multiply_short_pairs(b: Builder, x: Value, y: Value) -> Value:
+def multiply_short_pairs(b: Builder, x: Value, y: Value) -> Value:
     """x86's PMADDWD: neighbouring 16-bit products, summed into 32 bits."""
     if TARGET.x86:
         name = "avx512.pmaddw.d.512" if TARGET.lanes == 16 else "avx2.pmadd.wd"
@@ -76,7 +76,10 @@ class Product(ABC):
         """One step. `inputs` is the address of the operand's part for this step."""
 
     @abstractmethod
-    def finish(self, b: Builder, sums: Value, operand: Value, before: Value) -> Value: ...
+    def finish(
+        self, b: Builder, sums: Value, operand: Value, before: Value, columns: Value = None
+    ) -> Value:
+        """`columns` is the address of their part of the first step."""
 
 
 class Int8Product(Product):
@@ -94,7 +97,7 @@ class Int8Product(Product):
     pair_limit, input_norm_limit, weight_norm_limit = 127, 169, 187
 
     def accumulate(self, b: Builder, sums: Value, inputs: Value, columns: Value) -> Value:
-        row = _broadcast(b, inputs)
+        row = broadcast(b, inputs)
         if TARGET.vnni:
             return _fused_dot(b, "avx512.vpdpbusd", sums, columns, row)
         if TARGET.x86:
@@ -103,20 +106,29 @@ class Int8Product(Product):
         even = b.mul(b.ashr(b.shl(row, byte), byte), b.and_(columns, filled(sums, 255)))
         return b.add(sums, b.add(even, b.mul(b.ashr(row, byte), b.lshr(columns, byte))))
 
-    def finish(self, b: Builder, sums: Value, operand: Value, before: Value) -> Value:
-        correction = _broadcast(b, operand, self.correction_offset)
+    def finish(
+        self, b: Builder, sums: Value, operand: Value, before: Value, columns: Value = None
+    ) -> Value:
+        correction = broadcast(b, operand, self.correction_offset)
         sums = b.add(sums, viewed(b, correction, self.sums_type.element))
-        if not TARGET.vnni:
-            sums = _multiply_short_pairs(b, sums, filled(sums, 1))
-        return _add_scaled(b, sums, _broadcast(b, operand, self.scale_offset), before)
+        scale = broadcast(b, operand, self.scale_offset)
+        return _add_scaled(b, self.totals(b, sums, columns), scale, before)
+
+    def totals(self, b: Builder, sums: Value, columns: Value) -> Value:
+        whole = sums if TARGET.vnni else multiply_short_pairs(b, sums, filled(sums, 1))
+        return b.sitofp(whole, _FLOATS)
+
+
+def emit_correction(b: Builder, target: Value, first: Value, second: Value) -> None:
+    """From the totals of an int8 operand's halves: minus what the weights' offset will add."""
+    totals = [b.add(first, second)] if TARGET.vnni else [b.trunc(n, I16) for n in (first, second)]
+    for half, total in enumerate(totals):
+        write(b, b.mul(total, total.type(-128)), target, 2 * half)
 
 
 @primitive(types.void, address, types.int32, types.int32)
 def store_correction(b: Builder, operand: Value, first: Value, second: Value) -> None:
-    """From the totals of an int8 operand's halves: minus what the weights' offset will add."""
-    totals = [b.add(first, second)] if TARGET.vnni else [b.trunc(n, I16) for n in (first, second)]
-    for half, total in enumerate(totals):
-        write(b, b.mul(total, total.type(-128)), operand, Int8Product.correction_offset + 2 * half)
+    emit_correction(b, b.add(operand, I64(Int8Product.correction_offset)), first, second)
 
 
 class Int16Product(Product):
@@ -129,11 +141,14 @@ class Int16Product(Product):
 
     def accumulate(self, b: Builder, sums: Value, inputs: Value, columns: Value) -> Value:
         if TARGET.vnni:
-            return _fused_dot(b, "avx512.vpdpwssd", sums, columns, _broadcast(b, inputs))
-        return b.add(sums, _multiply_short_pairs(b, columns, _broadcast(b, inputs)))
+            return _fused_dot(b, "avx512.vpdpwssd", sums, columns, broadcast(b, inputs))
+        return b.add(sums, multiply_short_pairs(b, columns, broadcast(b, inputs)))
 
-    def finish(self, b: Builder, sums: Value, operand: Value, before: Value) -> Value:
-        return _add_scaled(b, sums, _broadcast(b, operand, self.scale_offset), before)
+    def finish(
+        self, b: Builder, sums: Value, operand: Value, before: Value, columns: Value = None
+    ) -> Value:
+        scale = broadcast(b, operand, self.scale_offset)
+        return _add_scaled(b, b.sitofp(sums, _FLOATS), scale, before)
 
 
 class Bfloat16Product(Product):
@@ -146,19 +161,21 @@ class Bfloat16Product(Product):
 
     def accumulate(self, b: Builder, sums: Value, inputs: Value, columns: Value) -> Value:
         if TARGET.bfloat16:
-            return _fused_dot(b, "avx512bf16.dpbf16ps", sums, columns, _broadcast(b, inputs))
+            return _fused_dot(b, "avx512bf16.dpbf16ps", sums, columns, broadcast(b, inputs))
         halves = b.shl(columns, filled(columns, 16)), b.and_(columns, filled(columns, -1 << 16))
         for index, half in enumerate(halves):
-            row = _broadcast(b, inputs, 4 * index)
+            row = broadcast(b, inputs, 4 * index)
             sums = multiply_add(b, viewed(b, row, F32), viewed(b, half, F32), sums)
         return sums
 
-    def finish(self, b: Builder, sums: Value, operand: Value, before: Value) -> Value:
+    def finish(
+        self, b: Builder, sums: Value, operand: Value, before: Value, columns: Value = None
+    ) -> Value:
         return b.fadd(sums, before)
 
 
 def _add_scaled(b: Builder, sums: Value, scale: Value, before: Value) -> Value:
-    return multiply_add(b, b.sitofp(sums, _FLOATS), viewed(b, scale, F32), before)
+    return multiply_add(b, sums, viewed(b, scale, F32), before)
 
 
 def _advance(b: Builder, base: Value, count: Value, size: int) -> Value:
@@ -207,15 +224,54 @@ def _emit_tile(
                 for cell, column in zip(row_cells, columns, strict=True):
                     b.store(product.accumulate(b, b.load(cell), inputs, column), cell)
         target = _advance(b, sums, first, LINE_BYTES)
+        tops = [
+            b.add(panel.line(b, b.add(first, I64(strip)), I64(0)), I64(n * TARGET.register_bytes))
+            for strip in range(strips)
+            for n in range(per_strip)
+        ]
         for row, operand in enumerate(row_operands):
             offsets = range(row * VECTOR_BYTES, (row + 1) * VECTOR_BYTES, TARGET.register_bytes)
             results = [
-                product.finish(b, b.load(cell), operand, read(b, _FLOATS, target, offset))
-                for cell, offset in zip(cells[row], offsets, strict=False)
+                product.finish(b, b.load(cell), operand, read(b, _FLOATS, target, offset), top)
+                for cell, top, offset in zip(cells[row], tops, offsets, strict=False)
             ]
             # Stored last, or the operand's scale would be read again after each store.
             for result, offset in zip(results, offsets, strict=False):
                 write(b, result, target, offset)
+
+
+def emit_product(
+    b: Builder,
+    product: Product,
+    sums: Value,
+    operands: Value,
+    rows: Value,
+    panel: list[Value],
+    later: list[Value],
+    size: Value,
+) -> None:
+    """`panel` is an address and the distance between strips. So is `later`: `size` bytes of each
+    of its strips are prefetched, evenly, so that memory and arithmetic overlap."""
+    tall = TARGET.tile[0]
+    strips = _Strips._make([*panel, I64(LINE_BYTES)])
+    steps = b.mul(b.udiv(b.add(rows, I64(tall - 1)), I64(tall)), I64(product.steps))
+    pace = b.zext(b.udiv(b.trunc(size, I32), b.trunc(steps, I32)), I64)
+    ahead = _Strips._make([*later, pace])
+
+    def tile(count: int, first: Value) -> None:
+        row_sums = _advance(b, sums, first, VECTOR_BYTES)
+        row_operands = _advance(b, operands, first, product.operand_bytes)
+        steps_before = b.mul(b.udiv(first, I64(tall)), I64(product.steps))
+        own = ahead._replace(start=ahead.line(b, I64(0), steps_before))
+        _emit_tile(b, product, count, row_sums, row_operands, strips, own)
+
+    left_over = b.urem(rows, I64(tall))
+    whole = b.sub(rows, left_over)
+    with cgutils.for_range_slice(b, I64(0), whole, I64(tall)) as (first, _):
+        tile(tall, first)
+    for count in range(1, tall):
+        with b.if_then(b.icmp_unsigned("==", left_over, I64(count))):
+            tile(count, whole)
 
 
 def _multiplier(product: Product) -> Primitive:
@@ -231,28 +287,8 @@ def _multiplier(product: Product) -> Primitive:
         later: Value,
         size: Value,
     ) -> None:
-        """`panel` is an address and the distance between strips. So is `later`: `size` bytes of
-        each of its strips are prefetched, evenly, so that memory and arithmetic overlap."""
-        tall = TARGET.tile[0]
-        strips = _Strips._make([*cgutils.unpack_tuple(b, panel), I64(LINE_BYTES)])
-        steps = b.mul(b.udiv(b.add(rows, I64(tall - 1)), I64(tall)), I64(product.steps))
-        pace = b.zext(b.udiv(b.trunc(size, I32), b.trunc(steps, I32)), I64)
-        ahead = _Strips._make([*cgutils.unpack_tuple(b, later), pace])
-
-        def tile(count: int, first: Value) -> None:
-            row_sums = _advance(b, sums, first, VECTOR_BYTES)
-            row_operands = _advance(b, operands, first, product.operand_bytes)
-            steps_before = b.mul(b.udiv(first, I64(tall)), I64(product.steps))
-            own = ahead._replace(start=ahead.line(b, I64(0), steps_before))
-            _emit_tile(b, product, count, row_sums, row_operands, strips, own)
-
-        left_over = b.urem(rows, I64(tall))
-        whole = b.sub(rows, left_over)
-        with cgutils.for_range_slice(b, I64(0), whole, I64(tall)) as (first, _):
-            tile(tall, first)
-        for count in range(1, tall):
-            with b.if_then(b.icmp_unsigned("==", left_over, I64(count))):
-                tile(count, whole)
+        here, ahead = cgutils.unpack_tuple(b, panel), cgutils.unpack_tuple(b, later)
+        emit_product(b, product, sums, operands, rows, here, ahead, size)
 
     return multiply
 

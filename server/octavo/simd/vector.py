@@ -18,7 +18,9 @@ from octavo.simd.llvm import (
     I8,
     I16,
     I32,
+    I64,
     Builder,
+    Primitive,
     Value,
     address,
     call,
@@ -159,9 +161,27 @@ def half_totals(b: Builder, x: Value) -> Value:
     return result
 
 
-@primitive(vector, vector)
-def swap_neighbours(b: Builder, x: Value) -> Value:
-    return shuffle(b, x, [lane ^ 1 for lane in range(LANES)])
+def _swapper(distance: int) -> Primitive:
+    @primitive(vector, vector)
+    def swap(b: Builder, x: Value) -> Value:
+        return shuffle(b, x, [lane ^ distance for lane in range(LANES)])
+
+    return swap
+
+
+swap_neighbours, swap_twos, swap_fours, swap_eights, swap_sixteens = map(_swapper, (1, 2, 4, 8, 16))
+
+
+@primitive(vector, address, vector, types.float32)
+def look_up(b: Builder, table: Value, places: Value, length: Value) -> Value:
+    """Entries of a float32 table. Places are rounded down, and those outside it take an end."""
+    last = spread(b, b.fsub(length, F32(1)), LANES)
+    inside = emit_minimum(b, emit_maximum(b, places, FLOATS(None)), last)
+    indices, result = b.fptosi(inside, ir.VectorType(I32, LANES)), FLOATS(None)
+    for lane in map(I32, range(LANES)):
+        offset = b.mul(b.zext(b.extract_element(indices, lane), I64), I64(4))
+        result = b.insert_element(result, read(b, F32, b.add(table, offset)), lane)
+    return result
 
 
 @primitive(vector, vector)

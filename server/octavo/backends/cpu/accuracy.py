@@ -40,10 +40,15 @@ class AccuracyCheck:
         self._head = len(spec.layers)
         self._reference: Reference | None = None
 
-    def measure(self, variants: Iterable[Variant], load: Load) -> dict[Variant, float]:
-        """Each one's KL divergence from the exact model, which the first pass runs too."""
+    def measure(
+        self, variants: Iterable[Variant], load: Load, embedded: Array | None = None
+    ) -> dict[Variant, float]:
+        """Each one's KL divergence from the exact model, which the first pass runs too. Later
+        passes may start from the text as a quantized table has `embedded` it."""
         first = [] if self._reference else [_EXACT]
-        streams = dict.fromkeys([*first, *variants], self._embedded)
+        streams = dict.fromkeys(
+            [*first, *variants], self._embedded if embedded is None else embedded
+        )
         for stage in range(self._head):
             self._advance(streams, stage, load(stage))
         head, costs = load(self._head), {}
@@ -77,10 +82,7 @@ class AccuracyCheck:
             self._advance(streams, stage, load(stage))
             exact = streams[_EXACT]
             for variant, harm in harms.items():
-                miss = np.square(streams[variant] - exact).sum(1) / (
-                    np.square(exact).sum(1) + 1e-20
-                )
-                harm[stage] = np.nan_to_num(miss.mean(), nan=np.inf)
+                harm[stage] = np.nan_to_num(disturbance(streams[variant], exact), nan=np.inf)
         assert self._reference
         for variant, harm in harms.items():
             if self._head in variant.weights:  # first if it takes much of the limit, else last
@@ -104,6 +106,12 @@ class AccuracyCheck:
         blocks = self._spec.stages[stage]
         outputs = self._runner.run(blocks, matrices, cache_format, residual, stream=variant)
         return outputs[:, : self._spec.vocab_size] if stage == self._head else outputs
+
+
+def disturbance(residual: Array, expected: Array) -> float:
+    """The mean over tokens of the squared relative error."""
+    errors = np.square(residual - expected).reshape(len(expected), -1).sum(1)
+    return float((errors / (np.square(expected).reshape(len(expected), -1).sum(1) + 1e-20)).mean())
 
 
 def _growing_counts(most: int) -> list[int]:

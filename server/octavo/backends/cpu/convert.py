@@ -16,7 +16,7 @@ from octavo.simd.vector import LANES
 
 def convert(recipe: Recipe, checkpoint: Checkpoint) -> Matrix:
     outputs, inputs = recipe.outputs, recipe.inputs
-    experts = [(n, recipe.experts) if recipe.experts else None for n in range(recipe.experts or 1)]
+    experts = recipe.each_expert
     weights = allocate_panels(len(outputs) * len(experts), len(inputs), np.uint16)
     biases = []
     for expert, own in zip(experts, np.split(weights, len(experts)), strict=True):
@@ -41,7 +41,7 @@ def convert(recipe: Recipe, checkpoint: Checkpoint) -> Matrix:
         weights=weights,
         input_scales=norm_weights(recipe.input_norm, norm_order)
         if recipe.input_norm
-        else np.ones(len(inputs), np.float32),
+        else (inputs >= 0).astype(np.float32),
         output_scales=np.full(len(weights) * LANES, recipe.scale, np.float32),
         biases=np.concatenate(biases) if biases else None,
         norm_weights=np.concatenate(norms) if norms else None,

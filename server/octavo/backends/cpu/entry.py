@@ -4,11 +4,13 @@ from pathlib import Path
 
 import msgspec
 
+from octavo.backends.cpu.kernels.layout import Coding
 from octavo.backends.cpu.weights import Weights
 from octavo.config.settings import Settings
 from octavo.models.description import Model
 from octavo.models.spec import ModelSpec
 from octavo.models.store import code_digest, ensure_entry
+from octavo.simd.coded_tiles import OFFSET_UNIT
 from octavo.simd.tiles import STRIPS, Int8Product
 
 MEASUREMENTS_FILE = "measurements.json"
@@ -21,12 +23,14 @@ _MADE_BY = [
     *(_HERE / f"{name}.py" for name in ("accuracy", "convert", "entry", "panels", "prepare")),
     *(_HERE / f"{name}.py" for name in ("quantize", "weights", "recipes", "orders")),
     *(_HERE / f"{name}.py" for name in ("layer_inputs", "recurrent_weights")),
+    *(_HERE / f"{name}.py" for name in ("coded_panels", "imported", "narrow", "quantizer")),
+    *(_HERE / f"{name}.py" for name in ("weight_formats", "widths", "kernels/rounding")),
     _MODELS / "builders.py",
     *_MODELS.glob("families/*.py"),
     *_MODELS.glob("formats/**/*.py"),
     *_HERE.parents[1].glob("quality/texts/*.*"),
 ]
-_PANEL_FORMAT = STRIPS, Int8Product.weight_norm_limit
+_PANEL_FORMAT = STRIPS, Int8Product.weight_norm_limit, OFFSET_UNIT, Coding.dtype.names
 
 
 class Measurements(msgspec.Struct, frozen=True):
@@ -41,9 +45,8 @@ def weights_key(weights: str) -> object:
 
 
 def open_entry(
-    settings: Settings, model: Model, spec: ModelSpec, threads: int
+    settings: Settings, model: Model, spec: ModelSpec, weights: str, threads: int
 ) -> tuple[Weights, Measurements]:
-    weights = settings.weights
     key = weights_key(weights)
     builder = "octavo.backends.cpu.prepare:build"
     job = model, weights, threads, settings.cache_dir

@@ -64,6 +64,10 @@ class LayerRunner:
         outputs = lowered.run(self._batch_for(layer), residual)
         return outputs if lowered.has_head else outputs.copy()
 
+    def fork(self, stream: Hashable, new: Hashable) -> None:
+        """The new stream goes on from the keys and values that the other has left."""
+        self._shared |= {(new, name): x for (own, name), x in self._shared.items() if own == stream}
+
     def lower(
         self, layer: Layer, matrices: Matrices, cache_format: str, stream: Hashable = None
     ) -> Lowered:

@@ -12,12 +12,17 @@ from dataclasses import replace
 import numpy as np
 
 from octavo.backends.cpu.kernels.layout import INT8, Matrix
-from octavo.backends.cpu.panels import SLICE_OUTPUTS, allocate_panels, fill_panels, read_bfloat16
+from octavo.backends.cpu.panels import (
+    SLICE_OUTPUTS,
+    allocate_panels,
+    fill_panels,
+    read_bfloat16,
+    rotated,
+)
 from octavo.models.formats.tensors import Array
 from octavo.simd.tiles import Int8Product
 from octavo.simd.vector import LANES
 
-_HADAMARD = (functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 6) / 8).astype(np.float32)
 _HALVES = np.array(
     [[lane % 4 // 2 == half for half in range(2)] for lane in range(LANES)], np.float32
 )
@@ -37,11 +42,24 @@ def input_energy(samples: Array, first_rows: Array) -> Array:
     return energy
 
 
-def _smoothing(inputs: Array, weight_energy: Array) -> Array:
+def floored(energy: Array) -> Array:
+    raised: Array = energy + (_ENERGY_FLOOR * np.median(energy) + 1e-4 * energy.mean() + _TINY)
+    return raised
+
+
+def smoothing_for(matrix: Matrix, energy: Array, threads: Executor) -> Array:
     """What to multiply each input channel's weights by, and divide its activations by."""
-    inputs = inputs + (_ENERGY_FLOOR * np.median(inputs) + 1e-4 * inputs.mean() + _TINY)
-    weights = weight_energy + 1e-4 * weight_energy.mean(dtype=np.float64) + _TINY
-    factors = (inputs / weights) ** 0.25
+
+    def slice_energy(first: int) -> Array:
+        values = read_bfloat16(matrix.weights, first)
+        energy: Array = np.einsum("oi,oi->i", values, values)
+        return energy
+
+    outputs = matrix.panels * LANES
+    totals = functools.reduce(np.add, threads.map(slice_energy, range(0, outputs, SLICE_OUTPUTS)))
+    weights = totals.astype(np.float64) / outputs
+    weights += 1e-4 * weights.mean() + _TINY
+    factors = (floored(energy) / weights) ** 0.25
     # Activations have a scale per group anyway, so evening out the weights' groups is free.
     group_sizes = np.sqrt((weights * factors**2).reshape(-1, LANES).mean(1))
     smoothing: Array = factors / group_sizes.repeat(LANES) * np.sqrt(weights.mean())
@@ -50,14 +68,15 @@ def _smoothing(inputs: Array, weight_energy: Array) -> Array:
 
 def quantize_rows(values: Array) -> tuple[Array, Array]:
     """[outputs, inputs], rotated, as bytes plus 128 within the tile's limits; and the scales."""
-    rotated = values.reshape(-1, LANES) @ _HADAMARD
-    norms = np.sqrt((np.square(rotated) @ _HALVES).reshape(len(values), -1).max(1))
-    rotated = rotated.reshape(values.shape)
-    peaks = np.maximum(rotated.max(1), -rotated.min(1))
+    values = rotated(values)
+    norms = np.sqrt(
+        (np.square(values).reshape(-1, LANES) @ _HALVES).reshape(len(values), -1).max(1)
+    )
+    peaks = np.maximum(values.max(1), -values.min(1))
     scales = np.maximum(np.maximum(peaks / 127, norms / Int8Product.weight_norm_limit), _TINY)
-    rotated /= scales[:, None]
-    rotated += 128.5
-    return rotated.astype(np.uint8), scales
+    values /= scales[:, None]
+    values += 128.5
+    return values.astype(np.uint8), scales
 
 
 def quantize(matrix: Matrix, energy: Array, threads: Executor) -> Matrix:
@@ -65,18 +84,12 @@ def quantize(matrix: Matrix, energy: Array, threads: Executor) -> Matrix:
     outputs, inputs = matrix.panels * LANES, matrix.groups * LANES
     firsts, codes = range(0, outputs, SLICE_OUTPUTS), allocate_panels(outputs, inputs, np.uint8)
 
-    def weight_energy(first: int) -> Array:
-        values = read_bfloat16(matrix.weights, first)
-        energy: Array = np.einsum("oi,oi->i", values, values)
-        return energy
-
     def quantize_slice(first: int) -> Array:
         values, scales = quantize_rows(read_bfloat16(matrix.weights, first) * smoothing)
         fill_panels(codes, first, values)
         return scales
 
-    totals = functools.reduce(np.add, threads.map(weight_energy, firsts))
-    smoothing = _smoothing(energy, totals.astype(np.float64) / outputs)
+    smoothing = smoothing_for(matrix, energy, threads)
     scales = np.concatenate(list(threads.map(quantize_slice, firsts)))
     return replace(
         matrix,

@@ -53,6 +53,10 @@ class Recipe:
     def size(self) -> int:
         return len(self.outputs) * len(self.inputs) * max(1, self.experts)
 
+    @property
+    def each_expert(self) -> list[tuple[int, int] | None]:
+        return [(n, self.experts) for n in range(self.experts)] or [None]
+
 
 Recipes = dict[str, Recipe]  # by role
 

@@ -33,6 +33,10 @@ class Checkpoint:
         ]
         return [np.transpose(decoded(part)) for part in parts] if linear.is_transposed else parts
 
+    def is_one(self, first: Linear, second: Linear) -> bool:
+        """Whether both are read from the same tensors, as a tied head and embedding table are."""
+        return self._stored(first).parts == self._stored(second).parts
+
     def bias(self, linear: Linear, expert: Expert | None = None) -> Array | None:
         """float32 [outputs]"""
         parts = self._stored(linear).parts

@@ -1,11 +1,14 @@
 """The data that all ops share. Every width is padded to whole groups of 64."""
 
+from collections.abc import Sequence
+from typing import Annotated, Any
+
 from octavo.simd.compiler import inline
-from octavo.simd.structs import Address, Integers, Struct
+from octavo.simd.structs import Address, Integers, Struct, numba_type
 from octavo.simd.vector import LANES
 
-# Number formats of the matrix product.
-INT8, INT16, BFLOAT16 = range(3)
+# Number formats of the matrix product. The last two are codes: our own, or a quantized file's.
+INT8, INT16, BFLOAT16, NARROW, IMPORTED = range(5)
 # The rows that an op works on: all; all in their places, skipping those with no logits; or only
 # those with logits, moved together.
 ALL_ROWS, NEEDED_ROWS, LOGIT_ROWS = range(3)
@@ -13,6 +16,23 @@ ALL_ROWS, NEEDED_ROWS, LOGIT_ROWS = range(3)
 
 def groups_in(size: int) -> int:
     return -(-size // LANES)
+
+
+class Coding(Struct):
+    """How one panel is stored as codes: see `simd.coded_tiles`. It is four strips of [groups,
+    planes] lines, and then each group's scales, with offsets after each span's."""
+
+    start: int  # in the matrix's weights
+    bits: int
+    low_levels: int  # the table's bytes, each plus 128
+    high_levels: int
+    span: int  # of inputs, multiplied at a time
+    scale_span: int  # of inputs with one scale: a multiple of that
+    has_offsets: bool
+    scale_bytes: int  # for a group
+
+
+Codings = Annotated[Any, numba_type(Sequence[Coding])]  # to Python, the bytes of an array of them
 
 
 class Matrix(Struct):
@@ -27,6 +47,7 @@ class Matrix(Struct):
     biases: Address = None  # float32 per output
     norm_weights: Address = None  # float32 per output, of a norm on each head or on all outputs
     constants: Address = None  # what else the op needs of the checkpoint: see `recipes`
+    codings: Codings = None  # for each panel, if the weights are codes
 
 
 class Step(Struct):

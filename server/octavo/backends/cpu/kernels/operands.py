@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from octavo.backends.cpu.kernels.layout import INT8, INT16, Matrix
+from octavo.backends.cpu.kernels.layout import BFLOAT16, IMPORTED, INT16, NARROW, Matrix
+from octavo.simd.coded_tiles import NarrowProduct, SpanProduct, store_span_trailers
 from octavo.simd.compiler import inline, kernel
 from octavo.simd.memory import store_float
 from octavo.simd.minifloats import store_bfloat16_operand
@@ -23,23 +24,37 @@ from octavo.simd.vector import (
     load,
     maximum,
     nearest_integer,
+    splat,
     store,
     store_int8,
     store_int16,
+    swap_eights,
+    swap_fours,
     swap_neighbours,
+    swap_sixteens,
+    swap_twos,
+    total,
 )
 
-_PRODUCTS = Int8Product, Int16Product, Bfloat16Product
+_PRODUCTS = Int8Product, Int16Product, Bfloat16Product, NarrowProduct, SpanProduct
 OPERAND_BYTES = tuple(product.operand_bytes for product in _PRODUCTS)
-PANEL_BYTES = tuple(product.steps * VECTOR_BYTES for product in _PRODUCTS)
+PANEL_BYTES = tuple(product.steps * VECTOR_BYTES for product in _PRODUCTS[:NARROW])
 LARGEST_OPERAND_BYTES = VECTOR_BYTES  # in any format, for any instruction set
 _NATIVE_BFLOAT16 = TARGET.bfloat16
 
 _PER_PAIR = np.float32(1 / Int8Product.pair_limit)
 _PER_NORM = np.float32(1 / Int8Product.input_norm_limit)
+_PER_SIZE = np.float32(1 / SpanProduct.size_limit)
 _INT8_SCALE = Int8Product.scale_offset
 _PER_INT16, _INT16_SCALE = np.float32(1 / Int16Product.input_limit), Int16Product.scale_offset
 ONE, TINY = np.float32(1), np.float32(1e-30)
+
+
+@inline
+def panel_start(matrix: Matrix, panel: int) -> int:
+    if matrix.format >= NARROW:
+        return int(matrix.weights + matrix.codings[panel].start)
+    return int(matrix.weights + panel * matrix.groups * PANEL_BYTES[matrix.format])
 
 
 @inline
@@ -66,10 +81,16 @@ def write_input(matrix: Matrix, operands: int, group: int, row: int, rows: int, 
     """Make `x` one group of one row of the matrix's input."""
     target = operands + (group * rows + row) * OPERAND_BYTES[matrix.format]
     x *= load(matrix.input_scales + group * VECTOR_BYTES)
-    if matrix.format != INT8:
+    if matrix.format == IMPORTED:
+        _write_spans(target, x)
+    elif matrix.format == BFLOAT16 or matrix.format == INT16:
         write_operand(matrix.format, target, x)
-        return
-    x = hadamard(x)
+    else:
+        _write_int8(target, hadamard(x))
+
+
+@inline
+def _write_int8(target: int, x: Vector) -> None:
     peak = largest(maximum(absolute(x), absolute(x + swap_neighbours(x))))
     first, second = half_totals(x * x)
     scale = at_least(np.sqrt(at_least(first, second)) * _PER_NORM, max(peak * _PER_PAIR, TINY))
@@ -78,3 +99,25 @@ def write_input(matrix: Matrix, operands: int, group: int, row: int, rows: int, 
     store_float(target + _INT8_SCALE, scale)
     first, second = half_totals(x)
     store_correction(target, np.int32(first), np.int32(second))
+
+
+@inline
+def _write_spans(target: int, x: Vector) -> None:
+    peaks = maximum(absolute(x), absolute(x + swap_neighbours(x))) * _PER_PAIR
+    scales = maximum(peaks, _half_totals_of_16(absolute(x)) * _PER_SIZE)
+    scales = maximum(scales, swap_sixteens(scales))
+    scales = maximum(scales, swap_eights(scales))
+    scales = maximum(scales, swap_fours(scales))
+    scales = maximum(scales, swap_twos(scales))
+    scales = maximum(maximum(scales, swap_neighbours(scales)), splat(TINY))
+    codes = nearest_integer(x / scales)
+    store_int8(target, codes)
+    keeping_nan = scales + total(x) * np.float32(0)
+    store_span_trailers(target, keeping_nan, _half_totals_of_16(codes))
+
+
+@inline
+def _half_totals_of_16(x: Vector) -> Vector:
+    x += swap_neighbours(x)
+    x += swap_fours(x)
+    return x + swap_eights(x)

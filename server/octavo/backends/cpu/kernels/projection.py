@@ -1,9 +1,17 @@
 """Multiplying a step's rows by a matrix, a panel at a time. Ops fuse this with what follows it."""
 
-from octavo.backends.cpu.kernels.layout import Matrix, Step, ceil_divide, is_skipped, row_count
-from octavo.backends.cpu.kernels.operands import OPERAND_BYTES, PANEL_BYTES
+from octavo.backends.cpu.kernels.layout import (
+    NARROW,
+    Matrix,
+    Step,
+    ceil_divide,
+    is_skipped,
+    row_count,
+)
+from octavo.backends.cpu.kernels.operands import OPERAND_BYTES, PANEL_BYTES, panel_start
 from octavo.backends.cpu.kernels.products import multiply
 from octavo.simd.compiler import entry, inline, kernel
+from octavo.simd.linker import call_entry
 from octavo.simd.memory import prefetch_all
 from octavo.simd.structs import Address, Struct
 from octavo.simd.tiles import STRIPS, WHOLE_TILES
@@ -80,18 +88,22 @@ def project(
 ) -> None:
     """sums[count, 64] = one panel of the output, for rows `first` on of operands[groups, rows]."""
     matrix = projection.matrix
-    size, piece = OPERAND_BYTES[matrix.format], PANEL_BYTES[matrix.format] // STRIPS
-    strip = matrix.groups * piece
-    start, column = matrix.weights + panel * STRIPS * strip, panel * VECTOR_BYTES
+    size, column = OPERAND_BYTES[matrix.format], panel * VECTOR_BYTES
     prefetch_all(matrix.output_scales + column, VECTOR_BYTES)
     for row in range(count):
         store(sums + row * VECTOR_BYTES, splat(0))
-    for group in range(matrix.groups):
-        inputs, here = operands + (group * rows + first) * size, start + group * piece
-        later = here + _PREFETCH_GROUPS * piece
-        if later >= start + strip:
-            later += ((next_panel - panel) * STRIPS - 1) * strip
-        multiply(projection.product, sums, inputs, count, (here, strip), (later, strip), piece)
+    operands += first * size
+    if matrix.format >= NARROW:
+        call_entry(projection.product, matrix, sums, operands, rows, count, panel, next_panel)
+    else:
+        start, piece = panel_start(matrix, panel), PANEL_BYTES[matrix.format] // STRIPS
+        strip = matrix.groups * piece
+        for group in range(matrix.groups):
+            inputs, here = operands + group * rows * size, start + group * piece
+            later = here + _PREFETCH_GROUPS * piece
+            if later >= start + strip:
+                later += ((next_panel - panel) * STRIPS - 1) * strip
+            multiply(projection.product, sums, inputs, count, (here, strip), (later, strip), piece)
     scales, biases = load(matrix.output_scales + column), matrix.biases
     for row in range(count):
         x = load(sums + row * VECTOR_BYTES) * scales

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from octavo.backends.cpu.kernels.layout import Matrix, Step
-from octavo.backends.cpu.kernels.operands import PANEL_BYTES
+from octavo.backends.cpu.kernels.operands import panel_start
 from octavo.simd.compiler import entry, inline
 from octavo.simd.linker import call_entry
 from octavo.simd.memory import (
@@ -61,8 +61,7 @@ def run_step(table: Table, step: Step, progress: Progress, thread: int) -> None:
     for index in range(table.length):
         op, counters = table.ops[index], _counters(step, progress, index)
         coming = op.coming
-        own_panel = _queue_start(thread, step.threads, coming.panels)
-        later = coming.weights + own_panel * coming.groups * PANEL_BYTES[coming.format]
+        later = panel_start(coming, _queue_start(thread, step.threads, coming.panels))
         tasks = _await_tasks(counters, later, _EARLY_BYTES if coming.panels else 0)
         offer_core()  # if another program is due a turn, better now than with a task in hand
         if index + 1 < table.length:  # what this op or the next will wait for
