@@ -22,7 +22,7 @@ test-newest: .venv/has-tests
 	$(NEWEST_PYTHON) -m venv --clear .venv-newest
 	.venv-newest/bin/pip install .
 	TEST_CACHE_DIR= TEST_SERVER_PYTHON=$(CURDIR)/.venv-newest/bin/python $(BIN)/pytest -k "not openvino" \
-		$(patsubst %,tests/test_%.py,tokenizers model_folders commands api_contract openai_sdk access connections) $(FLAGS)
+		$(patsubst %,tests/test_%.py,families tokenizers model_folders commands api_contract openai_sdk access connections) $(FLAGS)
 
 test-vllm: .venv/has-tests .venv-vllm/has-vllm
 	$(BIN)/pytest -m vllm --timeout 900 $(FLAGS)

@@ -220,6 +220,7 @@ TINY = {
     "opt": ("opt", {"ffn_dim": 256, "word_embed_proj_dim": 128}),
     "gptj": ("gptj", {"rotary_dim": 16}),
 }
+TINY["nemotron3_latent"] = "nemotron_h", TINY["nemotron3"][1] | {"moe_latent_size": 40}
 MOE_FAMILIES = [
     name
     for name, (_, fields) in TINY.items()
@@ -258,7 +259,7 @@ def _rule_out_ties(model):
             parameter[:] = torch.tensor([2, -2] + [0] * (count - 2))
         elif re.search(r"(o_proj|down_proj|router)[._]bias", name):
             parameter[..., :count] = 0
-        elif re.search("o_proj|out_proj|down_proj|output_linear|w2", name):
+        elif re.search("o_proj|out_proj|down_proj|output_linear|w2|fc2_latent", name):
             is_transposed = config.model_type == "gpt_oss" and "experts" in name
             (parameter.mT if is_transposed else parameter)[..., :count, :] = 0
         elif re.search(r"post_attention_layernorm|ffn_norm|router\.scale|\d\.norm", name):

@@ -169,6 +169,7 @@ class Moe:
     scale: float = 1  # of the chosen experts' weights
     expert_scales: str | None = None  # and a factor for each expert
     norms: MoeNorms | None = None
+    latent: tuple[Linear, Linear] | None = None  # into a narrower space for the experts, and back
 
     @property
     def experts(self) -> int:

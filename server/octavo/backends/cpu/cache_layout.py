@@ -22,6 +22,8 @@ from octavo.simd.memory import allocate
 
 _MOST_GROUPS = 16  # each costs the engine a block table
 
+PageShape = tuple[int, int, int, int]  # the first fields of `Pages`
+
 
 class CacheLayout:
     def __init__(self, layers: Sequence[Layer], formats: Sequence[str]) -> None:
@@ -32,22 +34,23 @@ class CacheLayout:
             for block in layer
             if isinstance(block.module, Attention)
         }
-        grouped = _group(
-            {index: spec.window for index, spec in attention.items() if not spec.reuses_kv}
-        )
+        shapes = {
+            index: _page_shape(spec, formats[index])
+            for index, spec in attention.items()
+            if not spec.reuses_kv
+        }
+        sizes = {index: heads * size for index, (_, heads, _, size) in shapes.items()}
+        grouped = _group({index: attention[index].window for index in shapes}, sizes)
         self.groups: tuple[CacheGroup, ...] = tuple(
             Window(window) if window else Full() for window, _ in grouped
         ) or (Full(),)
         self.block_bytes = 0
-        self._places: dict[int, tuple[int, int, tuple[int, int, int, int]]] = {}
+        self._places: dict[int, tuple[int, int, PageShape]] = {}
         for number, (_, members) in enumerate(grouped):
             offset = 0
             for index in members:
-                code, heads = CACHE_FORMATS[formats[index]], attention[index].kv_heads
-                groups = groups_in(attention[index].head_size)
-                size = page_bytes(code, groups)
-                self._places[index] = number, offset, (code, heads, groups, size)
-                offset += heads * size
+                self._places[index] = number, offset, shapes[index]
+                offset += sizes[index]
             self.block_bytes = max(self.block_bytes, offset)
         sources = {spec.kv_name: n for n, spec in attention.items() if not spec.reuses_kv}
         for index, spec in attention.items():
@@ -56,8 +59,9 @@ class CacheLayout:
         self._first_cells: dict[int, tuple[int, int]] = {}
         self.recurrent = self._place_states(layers)
         self.token_bytes = len(self.groups) * self.block_bytes // BLOCK_TOKENS
-        shapes = {shape for _, _, shape in self._places.values()}
-        self._is_mixed = bool(self.recurrent) or (len(self.groups) > 1 and len(shapes) > 1)
+        self._is_mixed = bool(self.recurrent) or (
+            len(self.groups) > 1 and len({*shapes.values()}) > 1
+        )
 
     def _place_states(self, layers: Sequence[Layer]) -> Recurrent:
         saved = recent = 0
@@ -102,20 +106,31 @@ class CacheLayout:
             blocks[batch.block_ids.reshape(len(self.groups), -1)[:, columns]] = 0
 
 
-def _group(windows: dict[int, int | None]) -> list[tuple[int | None, list[int]]]:
-    """Each group's window and layers. Those without a window come first."""
+def _page_shape(spec: Attention, cache_format: str) -> PageShape:
+    code, groups = CACHE_FORMATS[cache_format], groups_in(spec.head_size)
+    return code, spec.kv_heads, groups, page_bytes(code, groups)
+
+
+def _group(
+    windows: dict[int, int | None], sizes: dict[int, int]
+) -> list[tuple[int | None, list[int]]]:
+    """Each group's window and layers, given each layer's bytes in a block. Those without a window
+    come first."""
     kinds = {
         window: [layer for layer in windows if windows[layer] == window]
         for window in sorted(set(windows.values()), key=lambda window: window or 0)
     }
+    largest = {window: max(sizes[layer] for layer in layers) for window, layers in kinds.items()}
 
-    def split(size: int) -> list[tuple[int | None, list[int]]]:
-        counts = {window: -(-len(layers) // size) for window, layers in kinds.items()}
+    def split(block_bytes: int) -> list[tuple[int | None, list[int]]]:
+        counts = {w: -(-len(kinds[w]) // (block_bytes // size)) for w, size in largest.items()}
         return [(w, kinds[w][n::count]) for w, count in counts.items() for n in range(count)]
 
-    def waste(size: int) -> tuple[bool, int, int]:
+    def waste(block_bytes: int) -> tuple[bool, int, int, int]:
         """Unused room counts most in groups that keep every token."""
-        groups = split(size)
-        return len(groups) > _MOST_GROUPS, -len(kinds.get(None, ())) % size, len(groups) * size
+        groups = [window for window, _ in split(block_bytes)]
+        count = len(groups)
+        return count > _MOST_GROUPS, groups.count(None) * block_bytes, count * block_bytes, count
 
-    return split(min(range(max(1, len(windows)), 0, -1), key=waste))
+    choices = {size * (n + 1) for w, size in largest.items() for n in range(len(kinds[w]))}
+    return split(min((n for n in choices if n >= max(largest.values())), key=waste, default=0))

@@ -1,7 +1,9 @@
 """From a model's spec and weights to ops."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,6 +38,7 @@ from octavo.models.spec import (
     LayerNorm,
     LmHead,
     Mlp,
+    Module,
     Moe,
     Recurrence,
     RmsNorm,
@@ -84,82 +87,117 @@ class Lowered:
         return outputs[: len(batch.logit_rows) if self.has_head else rows]
 
     def _add(self, block: Block, stage: Stage, rows: int) -> Array:
-        program, norm, terms = self._program, block.norm, []
-        assert not isinstance(norm, LayerNorm)  # see `pooling.lower`
-
-        def projection(
-            role: str, selection: int = rows, width: int = 1, copies: int = 1
-        ) -> Projection:
-            return program.projection(role, stage.matrices[role], selection, width, copies)
-
-        def gate_up_of(spec: Mlp, prefix: str = "") -> Projection:
-            return projection(f"{prefix}gate_up", width=PAIR if spec.gated else 1)
-
-        def mlp(spec: Mlp, gate_up: Projection, down: Projection, by_token: bool = False) -> Array:
-            add_gate(program, gate_up, down, spec.activation, by_token)
-            return add_linear(program, down, "branch")
-
-        match block.module:
-            case Attention() as spec:
-                assert stage.pages
-                width = 1 if spec.norms_span_heads else stage.pages.groups
-                qkv = projection("qkv", rows if spec.reuses_kv else ALL_ROWS, width)
-                self._norm(norm, [qkv])
-                heads = add_qkv(program, spec, qkv, stage.pages)
-                add_attention(program, spec, heads, last := projection("output"))
-                outputs = add_linear(program, last, "branch")
-            case ShortConv():
-                assert stage.states
-                self._norm(norm, [first := projection("mixer.input", ALL_ROWS)])
-                add_short_conv(program, stage.states, first, last := projection("mixer.output"))
-                outputs = add_linear(program, last, "branch")
-            case Recurrence() as spec:
-                assert stage.states
-                first, last = projection("mixer.input", ALL_ROWS), projection("mixer.output")
-                rates = projection("mixer.rates", ALL_ROWS, 1 + isinstance(spec, GatedDelta))
-                self._norm(norm, [first, rates])
-                add_recurrence(program, spec, stage.states, first, rates, last)
-                outputs = add_linear(program, last, "branch")
-            case Mlp() as spec:
-                self._norm(norm, [gate_up := gate_up_of(spec)])
-                outputs = mlp(spec, gate_up, last := projection("down"))
-            case LayerInput() as spec:
-                self._norm(norm, [gate_up := gate_up_of(spec.mlp, "layer_input.")])
-                last = projection("layer_input.down")
-                outputs = mlp(spec.mlp, gate_up, last, by_token=True)
-            case Moe() as spec:
-                router, gate_up = projection("router"), gate_up_of(spec.expert, "experts.")
-                shared = [gate_up_of(spec.shared_expert)] if spec.shared_expert else []
-                self._norm(norm, [router, gate_up, *shared])
-                logits = add_linear(program, router, "router logits")
-                routing = add_route(program, spec, router.matrix, logits, rows)
-                common = None
-                if spec.shared_expert:
-                    common = mlp(spec.shared_expert, shared[0], projection("down"))
-                last = projection("experts.down", copies=spec.top_k)
-                joined = None if spec.norms else common
-                outputs = add_experts(
-                    program, routing, gate_up, last, spec.expert.activation, joined
-                )
-                if apart := spec.norms:
-                    terms = [
-                        Term(outputs, gate_up.matrix.constants, apart.expert_output.epsilon),
-                        Term(common, shared[0].matrix.constants, apart.shared_output.epsilon),
-                    ]
-            case LmHead() as spec:
-                self._norm(norm, [last := projection("lm_head", LOGIT_ROWS)])
-                outputs = add_linear(program, last, "logits", spec.soft_cap)
+        assert not isinstance(block.norm, LayerNorm)  # see `pooling.lower`
+        lowering = _BlockLowering(self._program, stage, rows, partial(self._norm, block.norm))
+        outputs, last, terms = lowering.add(block.module)
         post_epsilon = block.post_norm.epsilon if block.post_norm else 0
-        self._branch = Branch(Term(outputs, last.matrix.norm_weights, post_epsilon), *terms)
-        if block.sum_scale:
-            self._branch = replace(
-                self._branch, sum_scale=last.matrix.constants.view(np.float32)[0]
-            )
+        scale = last.matrix.constants.view(np.float32)[0] if block.sum_scale else 1
+        whole = Term(outputs, last.matrix.norm_weights, post_epsilon)
+        self._branch = Branch(whole, *terms, sum_scale=scale)
         return outputs
 
     def _norm(self, norm: RmsNorm | None, targets: list[Projection]) -> None:
         epsilon = norm.epsilon if norm else None
         add_norm(self._program, self._residual, self._branch, self._size, epsilon, targets)
+
+
+class _Output(NamedTuple):
+    values: Array
+    last: Projection  # which made them
+    terms: tuple[Term, Term] = Term(), Term()  # of which they are yet to be made the sum
+
+
+@dataclass(frozen=True)
+class _BlockLowering:
+    program: Program
+    stage: Stage
+    rows: int  # the selection whose outputs matter
+    feed: Callable[[list[Projection]], None]  # adds the op that gives those the block's input
+
+    def add(self, module: Module) -> _Output:
+        match module:
+            case Attention():
+                return self._linear(self._attention(module))
+            case ShortConv() | Recurrence():
+                return self._linear(self._recurrent(module))
+            case Mlp():
+                self.feed([gate_up := self._gate_up(module)])
+                return self._linear(self._gate(module, gate_up, "down"))
+            case LayerInput(mlp):
+                self.feed([gate_up := self._gate_up(mlp, "layer_input.")])
+                return self._linear(self._gate(mlp, gate_up, "layer_input.down", by_token=True))
+            case Moe():
+                return self._moe(module)
+        assert isinstance(module, LmHead)
+        self.feed([head := self._projection("lm_head", LOGIT_ROWS)])
+        return _Output(add_linear(self.program, head, "logits", module.soft_cap), head)
+
+    def _attention(self, spec: Attention) -> Projection:
+        pages = self.stage.pages
+        assert pages
+        width = 1 if spec.norms_span_heads else pages.groups
+        qkv = self._projection("qkv", self.rows if spec.reuses_kv else ALL_ROWS, width)
+        self.feed([qkv])
+        heads = add_qkv(self.program, spec, qkv, pages)
+        add_attention(self.program, spec, heads, last := self._projection("output"))
+        return last
+
+    def _recurrent(self, spec: ShortConv | Recurrence) -> Projection:
+        assert self.stage.states
+        first, last = self._projection("mixer.input", ALL_ROWS), self._projection("mixer.output")
+        if isinstance(spec, ShortConv):
+            self.feed([first])
+            add_short_conv(self.program, self.stage.states, first, last)
+        else:
+            rates = self._projection("mixer.rates", ALL_ROWS, 1 + isinstance(spec, GatedDelta))
+            self.feed([first, rates])
+            add_recurrence(self.program, spec, self.stage.states, first, rates, last)
+        return last
+
+    def _moe(self, spec: Moe) -> _Output:
+        program, router = self.program, self._projection("router")
+        gate_up = self._gate_up(spec.expert, "experts.")
+        down = self._projection("experts.down", copies=spec.top_k)
+        first = self._projection("latent.into") if spec.latent else gate_up
+        shared = [self._gate_up(spec.shared_expert)] if spec.shared_expert else []
+        self.feed([router, first, *shared])
+        logits, common = add_linear(program, router, "router logits"), None
+        routing = add_route(program, spec, router.matrix, logits, self.rows)
+        if spec.shared_expert:
+            common = self._linear(self._gate(spec.shared_expert, shared[0], "down")).values
+
+        def experts(joined: Array | None = None) -> Array:
+            return add_experts(program, routing, gate_up, down, spec.expert.activation, joined)
+
+        if spec.latent:
+            size, back = spec.expert.gate_up.inputs, self._projection("latent.back")
+            add_norm(program, add_linear(program, first, "latent"), Branch(), size, None, [gate_up])
+            add_norm(program, experts(), Branch(), size, None, [back])
+            outputs = add_linear(program, back, "widened")
+            return _Output(outputs, back, (Term(outputs), Term(common)))
+        if norms := spec.norms:
+            own = Term(experts(), gate_up.matrix.constants, norms.expert_output.epsilon)
+            other = Term(common, shared[0].matrix.constants, norms.shared_output.epsilon)
+            return _Output(own.values, down, (own, other))
+        return _Output(experts(common), down)
+
+    def _gate_up(self, spec: Mlp, prefix: str = "") -> Projection:
+        return self._projection(f"{prefix}gate_up", width=PAIR if spec.gated else 1)
+
+    def _gate(
+        self, spec: Mlp, gate_up: Projection, role: str, by_token: bool = False
+    ) -> Projection:
+        add_gate(self.program, gate_up, down := self._projection(role), spec.activation, by_token)
+        return down
+
+    def _linear(self, last: Projection) -> _Output:
+        return _Output(add_linear(self.program, last, "branch"), last)
+
+    def _projection(
+        self, role: str, selection: int | None = None, width: int = 1, copies: int = 1
+    ) -> Projection:
+        rows = self.rows if selection is None else selection
+        return self.program.projection(role, self.stage.matrices[role], rows, width, copies)
 
 
 def _is_cached(block: Block) -> bool:

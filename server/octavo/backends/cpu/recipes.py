@@ -192,6 +192,11 @@ def _moe(block: Block, spec: Moe) -> Recipes:
     found |= _mlp(block, spec.shared_expert) if spec.shared_expert else {}
     for role, recipe in _mlp(block, spec.expert).items():
         found[f"experts.{role}"] = replace(recipe, experts=spec.experts)
+    if spec.latent:
+        into, back = spec.latent
+        found["experts.gate_up"] = replace(found["experts.gate_up"], input_norm=None)
+        found["latent.into"] = _first(block, into)
+        found["latent.back"] = _last(block, back, padded(back.inputs))
     if norms := spec.norms:
         experts = replace(found["experts.gate_up"], input_norm=norms.expert_input)
         found["router"] = replace(found["router"], input_norm=norms.router_input)

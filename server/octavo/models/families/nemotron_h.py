@@ -22,14 +22,15 @@ def spec(config: Config) -> ModelSpec:
     def norm(name: str) -> RmsNorm:
         return RmsNorm(name, config["layer_norm_epsilon"])
 
-    def mlp(name: str, size_key: str) -> Mlp:
-        up = build.linear(name, hidden, up_proj=config[size_key])
-        down = build.linear(name, config[size_key], down_proj=hidden)
+    def mlp(name: str, size_key: str, width: int = hidden) -> Mlp:
+        up = build.linear(name, width, up_proj=config[size_key])
+        down = build.linear(name, config[size_key], down_proj=width)
         return Mlp(up, down, build.activation(config, "mlp_hidden_act"), gated=False)
 
     def mixture(name: str) -> Moe:
-        build.expect(config, moe_latent_size=None, n_group=config["topk_group"])
-        expert = mlp(f"{name}.experts.{{expert}}", "moe_intermediate_size")
+        build.expect(config, n_group=config["topk_group"])
+        latent = config.get("moe_latent_size")
+        expert = mlp(f"{name}.experts.{{expert}}", "moe_intermediate_size", latent or hidden)
         return Moe(
             build.linear(name, hidden, gate=config["n_routed_experts"]),
             config["num_experts_per_tok"],
@@ -39,6 +40,11 @@ def spec(config: Config) -> ModelSpec:
             scoring="sigmoid",
             selection_bias=f"{name}.gate.e_score_correction_bias",
             scale=config["routed_scaling_factor"],
+            latent=latent
+            and (
+                build.linear(name, hidden, fc1_latent_proj=latent),
+                build.linear(name, latent, fc2_latent_proj=hidden),
+            ),
         )
 
     def mixer(index: int, name: str) -> Module:
