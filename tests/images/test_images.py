@@ -97,7 +97,8 @@ def test_it_holds_only_its_back_ends_packages(image):
 
 
 def test_its_packages_are_the_pinned_ones(image):
-    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    files = ["constraints.txt", *["constraints-cpu.txt"] * (image.name == "cpu")]
+    lines = [line for name in files for line in (ROOT / name).read_text().splitlines()]
     pairs = [line.split("==") for line in lines if not line.startswith("#")]
     pins = {canonicalize_name(name): version for name, version in pairs}
     installed = {name: version.split("+")[0] for name, version in packages_of(image).items()}

@@ -30,7 +30,7 @@ class PlainModel:
         self._tensors = tensors
 
     def block(self, block: Block, x: Array) -> Array:
-        x = self._norm(block.norm, x) if block.norm else x
+        x = self._norm(block.norm, x) if isinstance(block.norm, RmsNorm) else x
         match block.module:
             case Attention() as spec:
                 x = self._attention(spec, x)

@@ -22,9 +22,10 @@ def spec(config: Config) -> ModelSpec:
                 keys=(config["mamba_n_groups"], config["mamba_d_state"]),
                 norm_groups=1,
             )
-        rope = {} if config["position_embedding_type"] == "rope" else {"rope": NO_ROPE}
         scale = config["attention_multiplier"]
-        return build.attention(config, f"{name}.self_attn", index, scale=scale, **rope)
+        attention = build.attention(config, f"{name}.self_attn", index, scale=scale)
+        has_rope = config["position_embedding_type"] == "rope"
+        return attention if has_rope else replace(attention, rope=NO_ROPE)
 
     def layer(index: int, name: str) -> Layer:
         ffn: Module

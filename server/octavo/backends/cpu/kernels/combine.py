@@ -1,5 +1,7 @@
 """A small matrix product in float32, for recurrent states, which cannot afford rounding."""
 
+from typing import Any
+
 from octavo.simd.compiler import kernel
 from octavo.simd.memory import LINE_BYTES, load_float, prefetch
 from octavo.simd.target import TARGET
@@ -16,7 +18,7 @@ def combine(
     target: int,
     rows: int,
     source: int,
-    scale: float,
+    scale: Any,
     factors: Factors,
     vectors: int,
     terms: int,

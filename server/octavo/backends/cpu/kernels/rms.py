@@ -11,7 +11,7 @@ from octavo.simd.vector import LANES, VECTOR_BYTES, load, splat, store, total
 
 
 @kernel
-def inverse_rms(first: int, stride: int, size: int, epsilon: float) -> Any:
+def inverse_rms(first: int, stride: int, size: int, epsilon: Any) -> Any:
     squares = splat(0)
     for group in range(ceil_divide(size, LANES)):
         x = load(first + group * stride)

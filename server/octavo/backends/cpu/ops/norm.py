@@ -1,6 +1,7 @@
 """Adds the last block's output to the residual stream, and norms that into matrices' inputs."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from octavo.backends.cpu.kernels.layout import LOGIT_ROWS, Step, ceil_divide, is_skipped, row_count
 from octavo.backends.cpu.kernels.operands import ONE, write_input
@@ -92,7 +93,7 @@ def _normalize_term(term: Term, offset: int, size: int) -> None:
 
 
 @kernel
-def _add_term(target: int, term: Term, offset: int, size: int, scale: float) -> None:
+def _add_term(target: int, term: Term, offset: int, size: int, scale: Any) -> None:
     _normalize_term(term, offset, size)
     for place in range(0, ceil_divide(size, LANES) * VECTOR_BYTES, VECTOR_BYTES):
         store(target + place, (load(target + place) + load(term.values + offset + place)) * scale)

@@ -10,7 +10,7 @@ panels are all queries, then keys, values and gates.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -289,7 +289,7 @@ def _recall(op: Recurrent, step: Step, scratch: Scratch, block: Block, head: int
 
 
 @kernel
-def _weigh(scratch: Scratch, decays: int, token: int) -> np.float32:
+def _weigh(scratch: Scratch, decays: int, token: int) -> Any:
     """Fills the weights with what is left, at `token`, of each token's write and before it.
     Returns what is left of the state before the block."""
     left = ONE
