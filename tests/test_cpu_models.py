@@ -249,14 +249,14 @@ def test_fp8_checkpoints(strategy, tmp_path, backend_for):
         assert relative_error(got, expected) < error_bound("bf16", "bf16")
 
 
-INT4_GROUPS = {"config_groups": {"all": {"weights": {"type": "int", "num_bits": 4}}}}
+FP4_GROUPS = {"config_groups": {"all": {"weights": {"type": "float", "num_bits": 4}}}}
 
 
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"quantization_config": {"quant_method": "compressed-tensors"} | INT4_GROUPS}, "int4"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
+        ({"quantization_config": {"quant_method": "compressed-tensors"} | FP4_GROUPS}, "float4"),
         ({"hidden_act": "relu"}, "relu"),
         (
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},

@@ -207,7 +207,7 @@ def test_a_damaged_file_is_named(change, cause, tmp_path, open_model):
 
 
 def test_other_back_ends_refuse_it(tmp_path, backend_for):
-    with pytest.raises(OctavoError, match="is a GGUF file, which openvino does not read"):
+    with pytest.raises(OctavoError, match="is a GGUF file, which only the cpu back end reads"):
         backend_for(write(tmp_path / "a.gguf"), backend="openvino")
 
 

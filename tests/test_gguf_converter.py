@@ -11,6 +11,7 @@ from octavo.models.locate import locate
 from support import llama_cpp, models
 from support.executors import logits_of
 from support.models import TEMPLATE, TOKENS
+from test_wrappers import build_wrapped
 
 pytestmark = pytest.mark.slow
 
@@ -66,6 +67,16 @@ def test_each_family_scores_as_its_source(family, convert, tmp_path, backend_for
     assert got.eos_token_ids[0] == models.EOS
     for field in "context_tokens", "sampling_defaults", "special_tokens":
         assert getattr(got, field) == getattr(expected, field), field
+
+
+def test_qwen3_vl_scores_as_its_source(convert, tmp_path, backend_for):
+    names = source, file = (
+        models.save(build_wrapped("qwen3_vl"), tmp_path / "source"),
+        tmp_path / "a.gguf",
+    )
+    convert(source, "--outtype=f32", f"--outfile={file}")
+    expected, got = (logits_of(backend_for(x, **EXACT).executor, TOKENS) for x in names)
+    assert np.median(models.row_errors(got, expected)) < 0.003
 
 
 @pytest.mark.parametrize(

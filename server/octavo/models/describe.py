@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from octavo.diagnostics.errors import OctavoError
+from octavo.models.adapter_source import AdapterSource
 from octavo.models.description import DESCRIPTION_FILE, TOKENIZER_FILE, Description, unknown_family
 from octavo.models.generation_config import as_list, read_generation_config
 from octavo.models.gguf_source import GgufSource
@@ -43,7 +44,17 @@ def _as_usual_files(source: Source, scratch: Path, warn: Callable[[str], None]) 
     except OctavoError:
         if not (source.folder / "tokenizer_config.json").exists():
             raise
-    return source
+    if not isinstance(source, AdapterSource):
+        return source
+    from octavo.models.formats.lora import Adapter
+
+    base = _as_usual_files(source.base, scratch, warn)
+    if source.read_json("modules.json") or base.read_json("modules.json"):
+        raise OctavoError(f"{source.name} has an adapter for an embedding model. Merge it first.")
+    Adapter(source).change_config(config := base.read_json("config.json"))
+    (scratch / "config.json").write_text(json.dumps(config))
+    source.link_metadata(scratch)
+    return Source(source.name, scratch, on_hub=False)
 
 
 def _describe(folder: Path, source: Source, warnings: list[str]) -> None:

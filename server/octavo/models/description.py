@@ -20,7 +20,15 @@ log = logging.getLogger(__name__)
 DESCRIPTION_FILE = "description.json"
 TOKENIZER_FILE = "tokenizer.json"
 
-_MADE_BY = "descri*.py", "generation_config.py", "tokenizer*.py", "pooling_files.py", "*/gguf/*.py"
+_MADE_BY = (
+    "descri*.py",
+    "generation_config.py",
+    "tokenizer*.py",
+    "pooling_files.py",
+    "*/gguf/*.py",
+    "*/lora.py",
+    "adapter_source.py",
+)
 
 
 class Description(msgspec.Struct, frozen=True):

@@ -33,11 +33,11 @@ class GgufSource(Source):
     def check_served_by(self, backend: str) -> None:
         if backend != "cpu":
             raise OctavoError(
-                f"{self.label} is a GGUF file, which {backend} does not read. "
-                "Use --backend cpu, or the model that it was made from."
+                f"{self.label} is a GGUF file, which only the cpu back end reads. "
+                f"For {backend}, give the model that it was made from."
             )
 
-    def fetch_weights(self) -> list[Path]:
+    def fetch_weights(self, only_text: bool = False) -> list[Path]:
         self.check_unchanged()
         if missing := [part for part in self.parts if not (self.folder / part).exists()]:
             self.fetch([*map(glob.escape, missing)])
@@ -61,7 +61,7 @@ class GgufSource(Source):
     def _label_of(self, part: str) -> str:
         return f"{self.repository if self.on_hub else self.folder}/{part}"
 
-    def _weight_files(self) -> list[Path]:
+    def _weight_files(self, only_text: bool = False) -> list[Path]:
         return [self.folder / part for part in self.parts]
 
     def _names_to_stamp(self) -> set[str]:

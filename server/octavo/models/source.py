@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from octavo.diagnostics.errors import OctavoError
 from octavo.models.download_progress import download_progress
+from octavo.models.wrappers import is_needed_for_text
 
 OPENVINO_IR, OPENVINO_WEIGHTS = "openvino_model.xml", "openvino_model.bin"
 WHOLE_WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -85,14 +86,17 @@ class Source:
         if self.on_hub:
             download(self.repository, self.folder.name, patterns)
 
-    def fetch_weights(self) -> list[Path]:
-        """Only safetensors: the other formats are pickles, which can run code."""
+    def fetch_weights(self, only_text: bool = False) -> list[Path]:
+        """Only safetensors: the other formats are pickles, which can run code.
+
+        `only_text` leaves out the shards that hold nothing but image encoders and the like.
+        """
         self.check_unchanged(".safetensors")
-        if not self._has_listed_weights():
+        if not self._has_listed_weights(only_text):
             self.fetch([WHOLE_WEIGHTS])  # it wins over an index, as in transformers
-        if not self._has_listed_weights():
-            self.fetch(self._listed_weights() or ["*.safetensors"])
-        if not (files := self._weight_files()):
+        if not self._has_listed_weights(only_text):
+            self.fetch(self._listed_weights(only_text) or ["*.safetensors"])
+        if not (files := self._weight_files(only_text)):
             raise OctavoError(
                 f"{self.name} has no {WHOLE_WEIGHTS}. Octavo reads safetensors weights only."
             )
@@ -110,21 +114,22 @@ class Source:
         files = [self.folder / OPENVINO_WEIGHTS] if self.is_openvino_ir else self._weight_files()
         return sum(path.stat().st_size for path in files if path.exists())
 
-    def _listed_weights(self) -> list[str]:
+    def _listed_weights(self, only_text: bool = False) -> list[str]:
         """The files that transformers would read."""
         named = self.read_json("config.json").get("transformers_weights")
         if named and not named.endswith(".json"):
             return [named]
         if not named and (self.folder / WHOLE_WEIGHTS).exists():
             return [WHOLE_WEIGHTS]
-        return sorted(set(self.read_json(named or SHARD_INDEX).get("weight_map", {}).values()))
+        shards = self.read_json(named or SHARD_INDEX).get("weight_map", {}).items()
+        return sorted({file for name, file in shards if not only_text or is_needed_for_text(name)})
 
-    def _has_listed_weights(self) -> bool:
-        names = self._listed_weights()
+    def _has_listed_weights(self, only_text: bool) -> bool:
+        names = self._listed_weights(only_text)
         return bool(names) and all((self.folder / name).exists() for name in names)
 
-    def _weight_files(self) -> list[Path]:
-        if names := self._listed_weights():
+    def _weight_files(self, only_text: bool = False) -> list[Path]:
+        if names := self._listed_weights(only_text):
             return [self.folder / name for name in names]
         # vLLM takes any names. Mistral adds a second copy, under tensor names of its own.
         found = sorted(self.folder.glob("[!.]*.safetensors"))

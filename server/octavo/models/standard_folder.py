@@ -7,8 +7,16 @@ import json
 import shutil
 from pathlib import Path
 
+from safetensors.numpy import save_file
+
 from octavo.config.settings import Settings
+from octavo.diagnostics.errors import OctavoError
+from octavo.models.adapter_source import AdapterSource
 from octavo.models.description import TOKENIZER_FILE, Model
+from octavo.models.formats.lora import Adapter
+from octavo.models.formats.quantization import read_quantization
+from octavo.models.formats.quantized import decoded
+from octavo.models.formats.safetensors import Safetensors
 from octavo.models.generation_config import GENERATION_CONFIG
 from octavo.models.source import METADATA_FILES, SHARD_INDEX, tensor_names
 from octavo.models.store import code_digest, ensure_entry
@@ -22,12 +30,18 @@ def open_standard_folder(settings: Settings, model: Model) -> Path:
 
 
 def lay_out(folder: Path, model: Model) -> None:
-    source = model.source
-    weight_map: dict[str, str] = {}
-    for path in source.fetch_weights():
-        name = str(path.relative_to(source.folder)).replace("/", "-")
-        (folder / name).symlink_to(path)
-        weight_map |= dict.fromkeys(tensor_names(path), name)
+    source = model.source.base if isinstance(model.source, AdapterSource) else model.source
+    shards = {
+        folder / str(path.relative_to(source.folder)).replace("/", "-"): path
+        for path in source.fetch_weights()
+    }
+    for link, path in shards.items():
+        link.symlink_to(path)
+    if isinstance(model.source, AdapterSource):
+        if method := read_quantization(model.description.config).method:
+            raise OctavoError(f"Only --backend cpu merges an adapter into {method} weights.")
+        _merge(Adapter(model.source), list(shards))
+    weight_map = {tensor: link.name for link in shards for tensor in tensor_names(link)}
     for pattern in METADATA_FILES:
         for path in source.folder.glob(pattern):
             if path.parent == source.folder and path.is_file():
@@ -45,3 +59,17 @@ def lay_out(folder: Path, model: Model) -> None:
         SHARD_INDEX: {"metadata": {}, "weight_map": weight_map},
     }.items():
         (folder / name).write_text(json.dumps(content))
+
+
+def _merge(adapter: Adapter, links: list[Path]) -> None:
+    """Replaces the links to shards that the adapter changes. New tensors go into the first."""
+    base = Safetensors(links)
+    changed = adapter.merged_into(base).own
+    for link in links:
+        tensors = {name: base.read_any(name) for name in tensor_names(link)}
+        new = changed.keys() - base.names if link == links[0] else set()
+        if names := changed.keys() & tensors.keys() | new:
+            dtype = max(tensors.values(), key=lambda values: values.size).dtype  # not a norm's
+            tensors |= {name: decoded(changed[name].read(None), dtype) for name in names}
+            link.unlink()
+            save_file(tensors, link, {"format": "pt"})

@@ -21,7 +21,7 @@ from octavo.diagnostics.errors import OctavoError, UnsupportedModel
 from octavo.engine.clock import WeightReads
 from octavo.models.description import Model
 from octavo.models.families import read_spec
-from octavo.models.formats.quantization import read_decoder, read_quantization
+from octavo.models.formats.quantization import check_readable, read_quantization
 from octavo.models.spec import Moe
 from octavo.simd.kernel_cache import expected_instruction_set, load_kernels
 
@@ -48,7 +48,7 @@ class CpuBackend(PagedBackend):
         if not model.description.is_known_to_transformers:  # so its config has no defaults
             raise UnsupportedModel(f"transformers has no {model.description.config['model_type']}")
         self._spec = spec = read_spec(model.description.config, settings.max_model_len)
-        read_decoder(model.description.config)
+        check_readable(model.description.config)
         self._stored = stored = read_quantization(model.description.config)
         weights, cache = settings.weights, settings.kv_cache_dtype
         self._weights = STORED if weights == "auto" and stored.bits else weights

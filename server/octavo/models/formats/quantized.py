@@ -87,12 +87,12 @@ def reorder_inputs(values: Array | Quantized, order: Array) -> Array | Quantized
             offsets = None if values.offsets is None else values.offsets.take(groups[:, 0], 1)
             scales = values.scales.take(groups[:, 0], 1)
             return Quantized(values.codes.take(order, 1), values.levels, scales, offsets)
-    return decoded(values).take(order, 1)
+    return np.take(decoded(values), order, 1)
 
 
 def even_levels(bits: int) -> Array:
     """Code minus half the number of codes: -8 to 7 for four bits."""
-    return (np.arange(2**bits) - 2 ** (bits - 1)).astype(np.int8)
+    return np.arange(-(2 ** (bits - 1)), 2 ** (bits - 1), dtype=np.int8)
 
 
 def e8m0_scales(exponents: Array) -> Array:

@@ -60,15 +60,15 @@ class Views:
         self, views: dict[str, View], stored: Tensors | None = None, used_up: Iterable[str] = ()
     ) -> None:
         rest = set(stored.names if stored else ()) - set(used_up)
-        self._views, self._stored, self.names = views, stored, views.keys() | rest
+        self.own, self._stored, self.names = views, stored, views.keys() | rest
 
     def shape(self, name: str) -> tuple[int, ...]:
-        if self._stored and name not in self._views:
+        if self._stored and name not in self.own:
             return self._stored.shape(name)
-        view = self._views[name]
+        view = self.own[name]
         return (view.experts, *view.shape) if view.experts else view.shape
 
     def read(self, name: str, index: int | None = None) -> Array | Quantized:
-        if self._stored and name not in self._views:
+        if self._stored and name not in self.own:
             return self._stored.read(name, index)
-        return self._views[name].read(index)
+        return self.own[name].read(index)

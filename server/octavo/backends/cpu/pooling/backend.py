@@ -19,7 +19,7 @@ from octavo.diagnostics.errors import UnsupportedModel
 from octavo.engine.pooling import Encoder
 from octavo.models import encoders
 from octavo.models.description import Model
-from octavo.models.formats.quantization import read_decoder
+from octavo.models.formats.quantization import check_readable
 from octavo.models.store import code_digest, ensure_entry
 from octavo.simd.kernel_cache import expected_instruction_set, load_kernels
 
@@ -51,7 +51,7 @@ class CpuPoolingBackend(PoolingBackend):
             raise UnsupportedModel("the model is OpenVINO IR")
         config, weights = model.description.config, settings.weights
         self._spec = spec = encoders.read_encoder_spec(config)
-        read_decoder(config)
+        check_readable(config)
         super().__init__(settings, model, host)
         self.step_tokens = settings.max_num_batched_tokens or _STEP_TOKENS
         self._max_rows = max(self.step_tokens, self.max_model_len)

@@ -55,7 +55,7 @@ class Keys:
     def sizes(self, key: str, default: Any = REQUIRED) -> list[int]:
         """For each layer."""
         listed = Annotated[list[self._size], Meta(min_length=len(self.layers))]  # type: ignore[name-defined]
-        value = self.get(key, self._size | listed, default)  # type: ignore[operator]
+        value = self.get(key, self._size | listed, default)
         return [value[n] if isinstance(value, list) else value for n in self.layers]
 
     def window(self) -> int | None:

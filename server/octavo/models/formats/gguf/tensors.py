@@ -6,7 +6,7 @@ import re
 from octavo.models.formats.gguf.architectures import USUAL_NAMES, read_architecture
 from octavo.models.formats.gguf.conversions import Layer
 from octavo.models.formats.gguf.file import GgufFile
-from octavo.models.formats.views import Views
+from octavo.models.formats.views import View, Views
 
 _NAME = re.compile(r"(?:blk\.(\d{1,5})\.)?(.*)", re.DOTALL)
 _IN_THE_CONFIG = "rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight"
@@ -21,7 +21,8 @@ def original_tensors(file: GgufFile) -> Views:
     for extra in range(keys.size("nextn_predict_layers", 0)):  # which predict further tokens
         layers.pop(len(keys.layers) + extra, None)
 
-    names, views = USUAL_NAMES | architecture.names, {}
+    names = USUAL_NAMES | architecture.names
+    views: dict[str, View] = {}
     for index, layer in layers.items():
         try:
             for undo in architecture.conversions:
