@@ -1,7 +1,9 @@
 """One of the served models, with its own names, worker, queue and metrics."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import ApiError, Unavailable
@@ -28,6 +30,7 @@ class Deployment:
         self.draining = False
         path = settings.chat_template
         self._template_override = read_template_file(path) if path else None
+        self._text_threads = ThreadPoolExecutor(2, "text")  # not behind another model's backlog
 
     @property
     def state(self) -> str:
@@ -46,6 +49,10 @@ class Deployment:
         """Holds places in the queue. Errors from within count against this model."""
         with self._naming_errors(), self.admission.admit(sequences) as free_place:
             yield free_place
+
+    async def off_loop[Result](self, work: Callable[[], Result]) -> Result:
+        """For templates, tokenizing and grammars, whose time grows with the request."""
+        return await asyncio.get_running_loop().run_in_executor(self._text_threads, work)
 
     @contextlib.contextmanager
     def _naming_errors(self) -> Iterator[None]:

@@ -75,7 +75,7 @@ class Exchange(Response):
         prepare: Callable[[ServedModel], Dialect],
     ) -> None:
         super().__init__()
-        self._service, self._deployment = service, service.find(model_name, "generate")
+        self._deployment = service.find(model_name, "generate")
         self._model = self._deployment.model
         self._sequences, self._stream, self._prepare = sequences, stream, prepare
 
@@ -104,11 +104,11 @@ class Exchange(Response):
     async def _reply(
         self, generation: Generation, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        dialect = await self._service.off_loop(lambda: self._prepare(self._model))
+        dialect = await self._deployment.off_loop(lambda: self._prepare(self._model))
         generation.start(dialect.jobs, self._model.vocabulary)
         if not self._stream:
             pieces = await generation.whole()
-            body = await self._service.off_loop(lambda: dialect.whole(pieces, generation.usage))
+            body = await self._deployment.off_loop(lambda: dialect.whole(pieces, generation.usage))
             return await json_response(body)(scope, receive, send)
         if dialect.jobs[0].sampling.constraint:
             await generation.begin()  # only the worker can find that a grammar deserves a 400

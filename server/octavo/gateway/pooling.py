@@ -16,7 +16,6 @@ from octavo.diagnostics.logs import about_model
 from octavo.gateway.deployment import Deployment
 from octavo.gateway.exchange import Json, json_response
 from octavo.gateway.served_model import ServedModel
-from octavo.gateway.service import Service
 from octavo.protocol.messages import Delta, Text
 
 log = logging.getLogger(__name__)
@@ -56,9 +55,9 @@ class _Result:
 class PoolingExchange(Response):
     """A request holds one place in the queue. A client that disconnects frees it at once."""
 
-    def __init__(self, service: Service, deployment: Deployment, body: PoolingBody) -> None:
+    def __init__(self, deployment: Deployment, body: PoolingBody) -> None:
         super().__init__()
-        self._service, self._deployment, self._body = service, deployment, body
+        self._deployment, self._body = deployment, body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._deployment.admit(1) as free_place:
@@ -95,7 +94,7 @@ class PoolingExchange(Response):
         )
 
     async def _run[Result](self, is_quick: bool, work: Callable[[], Result]) -> Result:
-        return work() if is_quick else await self._service.off_loop(work)
+        return work() if is_quick else await self._deployment.off_loop(work)
 
     def _record(self, scope: Scope, outcome: str, lengths: list[int], seconds: float) -> None:
         metrics = self._deployment.metrics

@@ -3,8 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 
 from octavo.config.settings import Settings
 from octavo.diagnostics.errors import ApiError, BadRequest, NotFound, OctavoError, Unavailable
@@ -35,7 +34,6 @@ class Service:
         self._url = url
         self._by_name = {name: each for each in self.deployments for name in each.names}
         self._running: dict[Deployment, asyncio.Task[None]] = {}
-        self._text_threads = ThreadPoolExecutor(2, "text")
 
     @property
     def state(self) -> str:
@@ -71,10 +69,6 @@ class Service:
     def _metrics_for(self, error: ApiError) -> Metrics:
         """An error that came before a model was chosen counts against the first."""
         return self._by_name.get(error.model_name, self.deployments[0]).metrics
-
-    async def off_loop[Result](self, work: Callable[[], Result]) -> Result:
-        """For templates, tokenizing and grammars, whose time grows with the request."""
-        return await asyncio.get_running_loop().run_in_executor(self._text_threads, work)
 
     async def run(self) -> None:
         """Until `stop`. Raises OctavoError when there is no point in going on."""

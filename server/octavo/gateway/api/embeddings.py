@@ -97,4 +97,4 @@ class EmbeddingsRequest(PoolingFields):
 @router.post("/v1/embeddings")
 async def embeddings(body: EmbeddingsRequest, service: TheService) -> Response:
     """A vector for each text."""
-    return PoolingExchange(service, service.find(body.model, "embed"), body)
+    return PoolingExchange(service.find(body.model, "embed"), body)

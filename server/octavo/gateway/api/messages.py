@@ -120,4 +120,4 @@ async def count_tokens(body: MessagesRequest, service: TheService) -> Response:
         return len(chat.prompt(model, [] if chat.tool_choice == "none" else chat.tools).ids)
 
     with deployment.admit(1):
-        return json_response({"input_tokens": await service.off_loop(count)})
+        return json_response({"input_tokens": await deployment.off_loop(count)})

@@ -87,4 +87,4 @@ class RerankRequest(PoolingFields):
 @router.post("/rerank", include_in_schema=False)
 async def rerank(body: RerankRequest, service: TheService) -> Response:
     """The documents, from the most relevant to the query to the least."""
-    return PoolingExchange(service, service.find(body.model, "rerank"), body)
+    return PoolingExchange(service.find(body.model, "rerank"), body)

@@ -44,7 +44,7 @@ async def tokenize(body: TokenizeText | TokenizeChat, service: TheService) -> Re
         )
 
     with deployment.admit(1):
-        return await service.off_loop(reply)
+        return await deployment.off_loop(reply)
 
 
 @router.post("/detokenize")
@@ -55,7 +55,7 @@ async def detokenize(body: Detokenize, service: TheService) -> Response:
     model.check_ids(body.tokens, "tokens")
     with deployment.admit(1):
         return json_response(
-            {"prompt": await service.off_loop(lambda: model.vocabulary.decode(body.tokens))}
+            {"prompt": await deployment.off_loop(lambda: model.vocabulary.decode(body.tokens))}
         )
 
 
