@@ -146,7 +146,7 @@ def test_a_killed_run_resumes_and_agrees_with_the_server(serve, tiny, cache_dir,
     text += line("chat", "/v1/chat/completions", messages=messages, n=3, **usual)
     text += line("claude", "/v1/messages", messages=messages, **usual)
     text += line("tokens", "/tokenize", prompt="Hello")
-    text += line("invalid", prompt="a", temperature=-1) + line("lost", "/v1/completions/")
+    text += line("invalid", prompt="a", temperature=-1) + line("lost", "/v1/nowhere")
     text += line("fatal", prompt=[299])
     (path := tmp_path / "in.jsonl").write_text(text)
     server = serve()

@@ -139,7 +139,8 @@ class _Dispatcher:
         while self._suspects:
             await self._until(lambda: not self._rows)
             await self._until_ready()
-            self._record(row := self._suspects.popleft(), *await _post(self._app, row))
+            row = self._suspects.popleft()
+            self._record(row, *await _post(self._app, row))
             await self._until_ready()
 
     def _record(self, row: Row, status: int, body: bytes) -> None:
