@@ -1,9 +1,12 @@
 """Recurrent layers under the engine: snapshots for prefix caching, and drafts that are undone."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 from octavo.engine.cache.states import SNAPSHOT_SPACING
+from octavo.engine.speculation import Speculator
 from octavo.protocol.messages import Constraint, Request, Sampling
 from support import models
 from support.executors import joined, run_engine
@@ -28,6 +31,26 @@ def shared_length(first, second):
     return next((n for n, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
+class Meddler(Speculator):
+    """Drafts twelve tokens, of which a few are right. Now and then it preempts a sequence."""
+
+    def __init__(self, scheduler, replies):
+        super().__init__()
+        self._scheduler, self._replies, self._steps = scheduler, replies, itertools.count(1)
+
+    def propose(self, running, clock):
+        step = next(self._steps)
+        for sequence in running:
+            coming = self._replies[sequence.id][sequence.generated : -1][:12]
+            drafts = [token ^ (n == step % 13) for n, token in enumerate(coming)]
+            sequence.drafts = drafts if sequence.generated else []
+        if step % 7 == 0 and running and running[-1].generated:
+            self._scheduler._preempt_newest()
+
+    def record(self, *timing):
+        pass
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", models.CPU_FAMILIES)
 def test_everything_at_once_gives_the_bits_of_a_plain_run(make_engine, family):
@@ -39,21 +62,19 @@ def test_everything_at_once_gives_the_bits_of_a_plain_run(make_engine, family):
         (0, Request(n, prompt, Sampling(110, seed=n, constraint=rule, **options)))
         for n, (prompt, rule) in enumerate(zip(prompts, rules, strict=True))
     ]
-    executor = make_engine(model)._executor
-    crowding = {"threads": 3, "budget": 23, "drafter": "lookup", "states": 2}
-    # Room for two or three of the sequences as they start, but not as they end.
-    blocks = {False: 20, True: 6}[bool(executor.recurrent)] + 7 * (len(executor.cache_groups) - 1)
-    together, stats = run_engine(make_engine(model, blocks=blocks, **crowding), arrivals)
+    plain = [run_engine(make_engine(model), [arrival])[0][n] for n, arrival in enumerate(arrivals)]
+    engine = make_engine(model, threads=3, budget=43, states=9)
+    engine._speculator = Meddler(engine._scheduler, list(map(joined, plain)))
+    together, stats = run_engine(engine, arrivals)
     accepted, drafted = (
         sum(getattr(s, x) for s in stats) for x in ("accepted_tokens", "draft_tokens")
     )
-    assert 0 < accepted < drafted
-    assert any(step.preemptions for step in stats)
-    assert together[1][0].cached_tokens > 0
-    for _, request in arrivals:
-        alone, _ = run_engine(make_engine(model), [(0, request)])
-        assert len(joined(alone[request.id], "logprobs")) == 110
-        assert joined(together[request.id], "logprobs") == joined(alone[request.id], "logprobs")
+    assert 100 < accepted < drafted - 100
+    assert sum(step.preemptions for step in stats) > 2
+    assert min(together[1][0].cached_tokens, together[2][0].cached_tokens) >= 64
+    for n, alone in enumerate(plain):
+        assert len(joined(alone, "logprobs")) == 110
+        assert joined(together[n], "logprobs") == joined(alone, "logprobs")
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "nemotron3", "lfm2"])
