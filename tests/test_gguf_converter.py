@@ -4,12 +4,14 @@ import json
 
 import numpy as np
 import pytest
+import torch
 
 from octavo.models.formats.gguf.file import GgufFile
+from octavo.models.formats.gguf.tensors import original_tensors
 from octavo.models.formats.gguf.vocabulary import Vocabulary
 from octavo.models.locate import locate
 from support import llama_cpp, models
-from support.executors import logits_of
+from support.executors import error_bound, logits_of
 from support.models import TEMPLATE, TOKENS
 from test_wrappers import build_wrapped
 
@@ -47,10 +49,17 @@ def convert(tmp_path_factory):
         yield function
 
 
+def assert_scores_as(model, file, backend_for):
+    model.set_attn_implementation("eager")  # the others have no soft cap
+    expected = model(input_ids=torch.tensor([TOKENS])).logits[0].numpy()
+    got = logits_of(backend_for(file, **EXACT).executor, TOKENS)
+    assert models.relative_error(got, expected) < error_bound("bf16", "bf16")
+
+
 @pytest.mark.parametrize("family", models.CPU_FAMILIES)
 def test_each_family_scores_as_its_source(family, convert, tmp_path, backend_for, open_model):
-    folders = source, target = tmp_path / "source", tmp_path / "gguf"
-    models.save(models.build(family, **AS_PUBLISHED.get(family, {})), source)
+    source, target = tmp_path / "source", tmp_path / "gguf"
+    models.save(model := models.build(family, **AS_PUBLISHED.get(family, {})), source)
     sampling = {"temperature": 0.7, "top_k": 20, "top_p": 0.95, "repetition_penalty": 1.05}
     (source / "generation_config.json").write_text(json.dumps(sampling))
     if family == "granite4":  # as published, since the converter knows no other names
@@ -59,24 +68,28 @@ def test_each_family_scores_as_its_source(family, convert, tmp_path, backend_for
     target.mkdir()
     convert(source, "--outtype=f32", f"--outfile={target}/a.gguf", *FLAGS.get(family, []))
 
-    expected, got = (logits_of(backend_for(x, **EXACT).executor, TOKENS) for x in folders)
-    # Frequencies and norms' weights differ in their last bit, which can tip a rounding.
-    assert np.median(models.row_errors(got, expected)) < 0.003
-    expected, got = (open_model(folder).description for folder in folders)
-    assert got.chat_templates == {"default": TEMPLATE}
-    assert got.eos_token_ids[0] == models.EOS
-    for field in "context_tokens", "sampling_defaults", "special_tokens":
-        assert getattr(got, field) == getattr(expected, field), field
+    assert_scores_as(model, target, backend_for)
+    description = open_model(target).description
+    assert description.chat_templates == {"default": TEMPLATE}
+    assert description.sampling_defaults == sampling
+    assert (description.context_tokens, description.eos_token_ids[0]) == (512, models.EOS)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gpt_oss"])
+def test_codes_are_rearranged_as_floats_are(family, convert, tiny, tmp_path, backend_for):
+    convert(tiny(family), "--outtype=q8_0", f"--outfile={tmp_path}/a.gguf", *FLAGS.get(family, []))
+    tensors = original_tensors(GgufFile(locate(str(tmp_path), None)))
+    module = {"qwen3_5": "linear_attn.out_proj", "gpt_oss": "mlp.experts.1.gate_up_proj"}[family]
+    assert tensors.read(f"model.layers.0.{module}.weight").bits == 8
+    got = logits_of(backend_for(tmp_path, kv_cache_dtype="bf16").executor, TOKENS)
+    errors = models.row_errors(got, models.expected_logits(tiny(family), TOKENS))
+    assert np.median(errors) < error_bound("int8", "bf16")
 
 
 def test_qwen3_vl_scores_as_its_source(convert, tmp_path, backend_for):
-    names = source, file = (
-        models.save(build_wrapped("qwen3_vl"), tmp_path / "source"),
-        tmp_path / "a.gguf",
-    )
-    convert(source, "--outtype=f32", f"--outfile={file}")
-    expected, got = (logits_of(backend_for(x, **EXACT).executor, TOKENS) for x in names)
-    assert np.median(models.row_errors(got, expected)) < 0.003
+    source = models.save(model := build_wrapped("qwen3_vl"), tmp_path / "source")
+    convert(source, "--outtype=f32", f"--outfile={tmp_path}/a.gguf")
+    assert_scores_as(model, tmp_path / "a.gguf", backend_for)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,8 @@ from support.models import FLOAT32_OPENVINO, TOKENS, relative_error
 
 pytestmark = pytest.mark.slow
 
-EXACT = {"backend": "cpu", "weights": "bf16", "kv_cache_dtype": "bf16"}
+QUANTIZED = ["awq", "gptq", "gptq-act-order", "gptq-3-bits", "gptq-8-bits", "lora-on-gptq"]
+ADAPTERS = ["lora", "dora", "lora-tied", "lora-new-tokens"]
 
 
 @pytest.fixture(scope="module")
@@ -24,16 +25,14 @@ def made(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("awq", "gptq", "gptq-act-order", "gptq-3-bits", "gptq-8-bits"),
-        *("lora", "dora", "lora-tied", "lora-new-tokens"),
-    ],
-)
+@pytest.mark.parametrize("name", QUANTIZED + ADAPTERS)
 def test_each_scores_as_it_does_for_its_maker(name, made, backend_for):
-    got = logits_of(backend_for(made / name, **EXACT).executor, TOKENS)
-    assert relative_error(got, np.load(made / name / "logits.npy")) < error_bound("bf16", "bf16")
+    for weights, rounding in [("bf16", "bf16"), ("auto", "int8")][: 1 if name in ADAPTERS else 2]:
+        loaded = backend_for(made / name, backend="cpu", weights=weights, kv_cache_dtype="bf16")
+        error = relative_error(
+            logits_of(loaded.executor, TOKENS), np.load(made / name / "logits.npy")
+        )
+        assert error < error_bound(rounding, "bf16"), weights
 
 
 def test_an_adapter_is_merged_for_openvino_too(made, backend_for):

@@ -71,6 +71,7 @@ def test_compressed_tensors(layout, options, tmp_path, backend_for):
     assert relative_error(got, expected) < error_bound("bf16", "bf16")
 
 
+@pytest.mark.slow
 def test_mxfp4(tmp_path, backend_for):
     """torchao packs it, and transformers decodes it for comparison."""
     model = models.build("gpt_oss", intermediate_size=96)
@@ -84,8 +85,9 @@ def test_mxfp4(tmp_path, backend_for):
             parameter.copy_(convert_moe_packed_tensors(blocks, scales))
     save_file(tensors, tmp_path / WHOLE_WEIGHTS)
     announce(tmp_path, quant_method="mxfp4")
-    got = logits_of(backend_for(tmp_path, **EXACT).executor, TOKENS)
-    assert relative_error(got, logits(model)) < error_bound("bf16", "bf16")
+    for weights, rounding in ("bf16", "bf16"), ("auto", "int8"):
+        got = logits_of(backend_for(tmp_path, **EXACT | {"weights": weights}).executor, TOKENS)
+        assert relative_error(got, logits(model)) < error_bound(rounding, "bf16"), weights
 
 
 def test_fp8_as_ministral_3_has_it_and_without_its_image_encoder(tmp_path, backend_for):

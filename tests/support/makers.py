@@ -74,11 +74,15 @@ def quantize(folder, family, method, **options):
     config["quantization_config"] = {"quant_method": method} | options
     (folder / "config.json").write_text(json.dumps(config))
     record(model, folder)
+    model.name_or_path = str(folder)
+    return model
 
 
-def adapt(folder, family, more_tokens=(), **options):
-    base = models.save(family, folder.with_name(f"{folder.name}-base"))
-    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+def adapt(folder, model, more_tokens=(), **options):
+    """`model` is a family's name, or a model that knows where it is saved."""
+    if isinstance(model, str):
+        base = models.save(model, folder.with_name(f"{folder.name}-base"))
+        model = transformers.AutoModelForCausalLM.from_pretrained(base)
     if more_tokens:
         model.resize_token_embeddings(models.VOCAB + 20, mean_resizing=False)
         (tokenizer := models.byte_tokenizer()).add_tokens(more_tokens)
@@ -99,7 +103,8 @@ def main(root):
     quantize(root / "gptq", **gptq, bits=4, group_size=128, sym=True)  # the last group is short
     quantize(root / "gptq-act-order", **gptq, bits=4, group_size=32, sym=False, desc_act=True)
     quantize(root / "gptq-3-bits", **gptq, bits=3, group_size=64, sym=False)
-    quantize(root / "gptq-8-bits", **gptq, bits=8, group_size=-1, sym=True)
+    base = quantize(root / "gptq-8-bits", **gptq, bits=8, group_size=-1, sym=True)
+    adapt(root / "lora-on-gptq", base, target_modules=["q_proj", "down_proj"])
     patterns = {"rank_pattern": {"up_proj": 4}, "alpha_pattern": {r"1\.mlp\.up_proj": 40}}
     adapt(
         root / "lora", "qwen2", target_modules="all-linear", bias="all", lora_alpha=16, **patterns

@@ -114,6 +114,8 @@ _NEMOTRON_NAMES = {
     **_mlp("exps", "mixer.experts.{expert}"),
     **_mlp("shexp", "mixer.shared_experts"),
     "ffn_gate_inp": "mixer.gate",
+    "ffn_latent_down": "mixer.fc1_latent_proj",
+    "ffn_latent_up": "mixer.fc2_latent_proj",
     "exp_probs_b.bias": "mixer.gate.e_score_correction_bias",
     "token_embd": "model.embeddings",
     "output_norm": "model.norm_f",

@@ -177,6 +177,7 @@ def nemotron_h(keys: Keys) -> Config:
         "n_routed_experts": keys.size("expert_count", 0),
         "moe_intermediate_size": keys.inputs("ffn_down_exps"),
         "moe_shared_expert_intermediate_size": keys.inputs("ffn_down_shexp"),
+        "moe_latent_size": keys.inputs("ffn_latent_up") or None,
         "n_group": keys.size("expert_group_count", 1),
         "topk_group": keys.size("expert_group_used_count", 1),
         "norm_topk_prob": keys.get("expert_weights_norm", bool, True),
