@@ -152,7 +152,8 @@ def test_a_module_that_does_not_add_up_is_named_or_read_whole(tmp_path_factory, 
     shapes = st.just(tensors[name].shape) | st.lists(st.sampled_from([0, 1, 2, 3, 16]), max_size=3)
     dtypes = st.sampled_from([tensors[name].dtype, np.int8, np.int64, np.float32])
     value = data.draw(st.sampled_from([-1, 0, 2, 100, 2**31 - 1]))
-    tensors[name] = np.full(data.draw(shapes), value).astype(data.draw(dtypes))
+    with np.errstate(over="ignore"):
+        tensors[name] = np.full(data.draw(shapes), value).astype(data.draw(dtypes))
     path = tmp_path_factory.getbasetemp() / "damaged.safetensors"
     safetensors_numpy.save_file({f"a.b{name}": x for name, x in tensors.items()}, path)
     try:
