@@ -45,14 +45,15 @@ def time_batch(model: str, flags: str, rows: list[dict]) -> dict:
         source.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
         out.touch()
         command = [sys.executable, "-m", "octavo", "run-batch", model, "-i", source, "-o", out]
-        samples, done = [], 0  # the rows done, and each process's memory
+        samples, done, workers = [], 0, []  # the rows done, and each process's memory
         with out.open("rb") as results:
             process = psutil.Popen([*command, *shlex.split(flags)], stderr=log)
             while process.poll() is None:
                 time.sleep(0.25)
                 done += results.read().count(b"\n")
                 with contextlib.suppress(psutil.Error, IndexError):
-                    parts = process, process.children()[0]
+                    workers = workers or process.children()  # a search that takes milliseconds
+                    parts = process, workers[0]
                     samples.append((done, [part.memory_info().rss >> 20 for part in parts]))
         log.seek(0)
         if out.read_bytes().count(b'"error":null}\n') != len(rows):
@@ -93,11 +94,16 @@ def main() -> None:
         "--route", choices=["chat/completions", "embeddings"], default="chat/completions"
     )
     parser.add_argument("--flags", default="")
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     rows = make_rows(args.rows, args.route)
-    print("run-batch", json.dumps(time_batch(args.model, args.flags, rows)), flush=True)
-    with running(octavo_command(args.model, args.flags)) as (port, _):
-        print("server", json.dumps(asyncio.run(time_server(port, rows))))
+    subprocess.run(
+        [sys.executable, "-m", "octavo", "prepare", args.model, *shlex.split(args.flags)]
+    )
+    for _ in range(args.rounds):
+        with running(octavo_command(args.model, args.flags)) as (port, _):
+            print("server", json.dumps(asyncio.run(time_server(port, rows))), flush=True)
+        print("run-batch", json.dumps(time_batch(args.model, args.flags, rows)), flush=True)
 
 
 if __name__ == "__main__":

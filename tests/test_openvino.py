@@ -27,7 +27,7 @@ SLOW += models.SMOL, models.GPT2
 @pytest.fixture
 def exported(tiny, backend_for):
     backend_for(tiny(), **FLOAT32_OPENVINO)
-    return backend_for(tiny(), load=False, **FLOAT32_OPENVINO)._find_ir()
+    return backend_for(tiny(), load=False, **FLOAT32_OPENVINO)._runtime._find_ir()
 
 
 @pytest.mark.parametrize(
