@@ -35,7 +35,7 @@ _DAMPING = 1.2
 _TINY = 1e-20
 
 
-class _Feedback(NamedTuple):
+class Feedback(NamedTuple):
     """For one group of inputs."""
 
     directions: Array  # [directions, 64]: what its errors add to an output's error in each
@@ -49,7 +49,7 @@ class Narrowing:
 
     matrix: Matrix
     smoothing: Array
-    feedback: list[_Feedback] | None
+    feedback: list[Feedback] | None
     round_group: Callable[..., None]
     threads: Executor
     tried_scales: tuple[int, ...] = (-1, 0, 1, 2)  # in steps from the last that is too small
@@ -60,7 +60,7 @@ class Narrowing:
     ) -> "Narrowing":
         """`samples` are typical inputs [tokens, channels], and `energy` their `input_energy`."""
         smoothing = smoothing_for(matrix, energy, pool)
-        feedback = None if samples is None else _plan_feedback(samples, energy, smoothing)
+        feedback = None if samples is None else plan_feedback(samples, energy, smoothing)
         return cls(matrix, smoothing, feedback, kernels.bind(round_group), pool)
 
     def panels(self, widths: Array) -> list[Panel]:
@@ -103,7 +103,7 @@ class Narrowing:
         return pack(codes.reshape(outputs, -1), levels, scales.reshape(outputs, -1, 1), units)
 
     def _round_group(
-        self, aims: Array, nearest: Array, feedback: _Feedback | None
+        self, aims: Array, nearest: Array, feedback: Feedback | None
     ) -> tuple[Array, Array]:
         """The best scales [panels, outputs], and what the weights become with them."""
         high, low = aims.max(1), -aims.min(1)
@@ -135,7 +135,7 @@ def _main_directions(samples: Array) -> Array:
     return directions
 
 
-def _plan_feedback(samples: Array, energy: Array, smoothing: Array) -> list[_Feedback] | None:
+def plan_feedback(samples: Array, energy: Array, smoothing: Array) -> list[Feedback] | None:
     """An error e in an output's weights costs e @ (D + U.T @ U) @ e. U is the main directions of
     the samples, and D gives each channel a share for all that a short text does not show. With so
     few directions, the time grows with the weights and not with the square of the inputs."""
@@ -156,5 +156,5 @@ def _plan_feedback(samples: Array, energy: Array, smoothing: Array) -> list[_Fee
         root = np.linalg.cholesky(hessian[::-1, ::-1])[::-1, ::-1].T  # hessian = root.T @ root
         within = root / root.diagonal()[:, None]
         np.fill_diagonal(within, root.diagonal() ** 2 / hessian.trace())
-        plan.append(_Feedback(own, response.astype(np.float32), within.astype(np.float32, "C")))
+        plan.append(Feedback(own, response.astype(np.float32), within.astype(np.float32, "C")))
     return plan[::-1]

@@ -66,12 +66,17 @@ def smoothing_for(matrix: Matrix, energy: Array, threads: Executor) -> Array:
     return smoothing.astype(np.float32)
 
 
+def largest_norms(values: Array) -> Array:
+    """For each row, among the halves of its groups, which a tile sums in 16 bits."""
+    squares = np.square(values).reshape(-1, LANES) @ _HALVES
+    norms: Array = np.sqrt(squares.reshape(len(values), -1).max(1))
+    return norms
+
+
 def quantize_rows(values: Array) -> tuple[Array, Array]:
     """[outputs, inputs], rotated, as bytes plus 128 within the tile's limits; and the scales."""
     values = rotated(values)
-    norms = np.sqrt(
-        (np.square(values).reshape(-1, LANES) @ _HALVES).reshape(len(values), -1).max(1)
-    )
+    norms = largest_norms(values)
     peaks = np.maximum(values.max(1), -values.min(1))
     scales = np.maximum(np.maximum(peaks / 127, norms / Int8Product.weight_norm_limit), _TINY)
     values /= scales[:, None]

@@ -13,9 +13,10 @@ from octavo.backends.cpu.orders import gather, padded
 from octavo.backends.cpu.pooling.backend import PREPARED_FILE, Prepared
 from octavo.backends.cpu.pooling.checks import check_encoder
 from octavo.backends.cpu.pooling.encoder import CpuEncoder, Unquantized, embed, pool
+from octavo.backends.cpu.pooling.feedback import quantize_with_feedback
 from octavo.backends.cpu.pooling.lower import LoweredEncoder, is_in_place
 from octavo.backends.cpu.program import Workspace
-from octavo.backends.cpu.quantize import input_energy, quantize
+from octavo.backends.cpu.quantize import input_energy
 from octavo.backends.cpu.recipes import recipes
 from octavo.backends.cpu.weights import Matrices, WeightsWriter
 from octavo.diagnostics.errors import OctavoError
@@ -115,8 +116,9 @@ class _Preparation:
     def _quantize(self, exact: Matrices, calibrator: LayerRunner) -> Matrices:
         starts, quantized = calibrator.batch.token_starts[:-1], {}
         for role, matrix in exact.items():
-            energy = input_energy(calibrator.last_input(role, matrix), starts)
-            quantized[role] = quantize(matrix, energy, self._workers)
+            samples = calibrator.last_input(role, matrix)
+            energy = input_energy(samples, starts)
+            quantized[role] = quantize_with_feedback(matrix, energy, samples, self._workers)
         return quantized
 
     def _error(self, expected: list[Vectors]) -> float:
