@@ -58,56 +58,58 @@ class PoolingExchange(Response):
     def __init__(self, deployment: Deployment, body: PoolingBody) -> None:
         super().__init__()
         self._deployment, self._body = deployment, body
+        self._outcome, self._texts, self._tokens = "abort", 0, 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        arrived_at = time.monotonic()
         with self._deployment.admit(1) as free_place:
-            reply = asyncio.create_task(self._reply(scope))
+            reply = asyncio.create_task(self._reply())
             # The body has been read, so all that can come is the disconnect.
             tasks = [reply, asyncio.ensure_future(receive())]
             try:
                 await asyncio.wait(tasks, return_when="FIRST_COMPLETED")
+                if reply.done():
+                    free_place()
+                    await reply.result()(scope, receive, send)
             finally:
                 for task in tasks:
                     task.cancel()
-            if reply.done():
-                free_place()
-                await reply.result()(scope, receive, send)
+                if self._texts:
+                    self._record(scope, time.monotonic() - arrived_at)
 
-    async def _reply(self, scope: Scope) -> Response:
-        body, arrived_at = self._body, time.monotonic()
-        model, supervisor = self._deployment.model, self._deployment.supervisor
+    async def _reply(self) -> Response:
+        body, model, supervisor = self._body, self._deployment.model, self._deployment.supervisor
         texts = await self._run(body.size <= _QUICK_CHARACTERS, lambda: body.tokenize(model))
-        lengths, outcome = [len(text.token_ids) for text in texts], "abort"
         request_id = supervisor.submit_texts(texts, result := _Result())
+        self._texts, self._tokens = len(texts), sum(len(text.token_ids) for text in texts)
         try:
             vectors = np.frombuffer(await result.vectors, np.float32).reshape(len(texts), -1)
-            outcome = "stop"
+            self._outcome = "stop"
         except ApiError:
-            outcome = "error"
+            self._outcome = "error"
             raise
         finally:
             supervisor.abort(request_id)
-            self._record(scope, outcome, lengths, time.monotonic() - arrived_at)
         return await self._run(
             len(texts) <= _QUICK_TEXTS,
-            lambda: json_response(body.reply(model, vectors, sum(lengths))),
+            lambda: json_response(body.reply(model, vectors, self._tokens)),
         )
 
     async def _run[Result](self, is_quick: bool, work: Callable[[], Result]) -> Result:
         return work() if is_quick else await self._deployment.off_loop(work)
 
-    def _record(self, scope: Scope, outcome: str, lengths: list[int], seconds: float) -> None:
-        metrics = self._deployment.metrics
+    def _record(self, scope: Scope, seconds: float) -> None:
+        metrics, outcome = self._deployment.metrics, self._outcome
         metrics.outcomes[outcome].inc()
         if outcome == "stop":
             metrics.latency.observe(seconds)
-            metrics.prompt_tokens.inc(sum(lengths))
-            metrics.prompt_lengths.observe(sum(lengths))
+            metrics.prompt_tokens.inc(self._tokens)
+            metrics.prompt_lengths.observe(self._tokens)
         fields = {
             "id": scope["state"]["request_id"],
             "outcome": outcome,
-            "texts": len(lengths),
-            "prompt_tokens": sum(lengths),
+            "texts": self._texts,
+            "prompt_tokens": self._tokens,
             "total_s": round(seconds, 3),
         }
         with about_model(self._deployment.settings.log_label):

@@ -2,6 +2,7 @@
 
 from octavo.backends.cpu.kernels.layout import (
     NARROW,
+    NEEDED_ROWS,
     Matrix,
     Step,
     ceil_divide,
@@ -69,6 +70,10 @@ def project_task(projection: Projection, step: Step, sums: int, task: int) -> tu
     count = min(band_rows, rows - first)
     if is_skipped(step, projection.selection, first, count):
         return unit, first, 0
+    if projection.selection == NEEDED_ROWS:  # from the first of those to the last
+        last = step.logit_rows[step.logits_before[first + count] - 1]
+        first = step.logit_rows[step.logits_before[first]]
+        count = last + 1 - first
     for n in range(projection.width):
         panel, target = unit * projection.width + n, sums + n * BAND_BYTES
         project(projection, projection.operands, rows, first, count, panel, panel + 1, target)

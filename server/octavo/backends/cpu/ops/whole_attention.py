@@ -47,6 +47,12 @@ _STRIP_KEYS = LANES // STRIPS
 _STRIP_BYTES = _STEPS * LINE_BYTES
 _PANEL_BYTES = STRIPS * _STRIP_BYTES  # of a span of 64 tokens, by a group of 64 channels
 _PER_LARGEST_CODE = np.float32(1 / 2047)
+_SCALE_OFFSET, _WEIGHT_BITS = (
+    Int16Product.scale_offset,
+    np.log2(np.float32(Int16Product.input_limit)),
+)
+# Up to here, a query's weights share one scale. Past it, those that would round to zero add up.
+_SHORT_TOKENS = 512
 _LEAST_QUERIES = 8 * _BAND  # in a piece of a longer text: fewer would not repay rounding it again
 _TASKS_PER_THREAD = 4
 _NO_WINDOW = 1 << 30
@@ -240,8 +246,7 @@ def _attend_band(
                 scores, queries, count, keys, LINE_BYTES, head * steps, (head + 1) * steps
             )
     for n in range(count):
-        seen_from, seen_to = first + n - attention.before, first + n + 1 + attention.after
-        _weigh(attention, scratch, n, first_span, end_span, seen_from, min(tokens, seen_to))
+        _weigh(attention, scratch, tokens, first + n, n, first_span, end_span)
     for group in range(attention.groups):
         for span in range(first_span, end_span):
             weights = scratch.weights + span * _BAND_OPERANDS
@@ -258,13 +263,14 @@ def _attend_band(
 def _weigh(
     attention: WholeAttention,
     scratch: Scratch,
+    tokens: int,
+    position: int,
     query: int,
     first_span: int,
     end_span: int,
-    start: int,
-    end: int,
 ) -> None:
-    """The softmax of one query's scores for keys `start` to `end`, as operands."""
+    """The softmax of one of the band's queries, as operands."""
+    start, end = position - attention.before, min(tokens, position + 1 + attention.after)
     row, cap = scratch.scores + query * VECTOR_BYTES, attention.soft_cap
     peaks, totals = splat(-np.inf), splat(0)
     for span in range(first_span, end_span):
@@ -274,12 +280,15 @@ def _weigh(
         if key < start or key + LANES > end:
             store(scores, keep_lanes(load(scores), start - key, end - key, -np.inf))
         peaks = maximum(load(scores), peaks)
-    peak = largest(peaks)
+    floor, operands = largest(peaks) - _WEIGHT_BITS, scratch.weights + query * _OPERAND_BYTES
     for span in range(first_span, end_span):
-        weights = exp2(load(row + span * _BAND_VECTORS) - peak)
-        store(row + span * _BAND_VECTORS, weights)
+        weights = exp2(load(row + span * _BAND_VECTORS) - floor)
         totals += weights
+        if tokens > _SHORT_TOKENS:
+            write_operand(INT16, operands + span * _BAND_OPERANDS, weights)
+        else:
+            store_int16(operands + span * _BAND_OPERANDS, weights)
     share = ONE / total(totals)
     for span in range(first_span, end_span):
-        target = scratch.weights + (span * _BAND + query) * _OPERAND_BYTES
-        write_operand(INT16, target, load(row + span * _BAND_VECTORS) * share)
+        scale = operands + span * _BAND_OPERANDS + _SCALE_OFFSET
+        store_float(scale, share * load_float(scale) if tokens > _SHORT_TOKENS else share)

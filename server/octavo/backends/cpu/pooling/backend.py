@@ -8,6 +8,7 @@ from pathlib import Path
 from octavo.backends.cpu.entry import weights_key
 from octavo.backends.cpu.pooling.checks import check_encoder
 from octavo.backends.cpu.pooling.encoder import CpuEncoder, Unquantized
+from octavo.backends.cpu.pooling.spread import SpreadEncoder
 from octavo.backends.cpu.program import Workspace
 from octavo.backends.cpu.recipes import recipes
 from octavo.backends.cpu.weights import Weights
@@ -28,7 +29,8 @@ log = logging.getLogger(__name__)
 PREPARED_FILE = "prepared.pickle"
 
 _AUTO_WEIGHTS = "the default; layers that it would harm stay in bf16"
-_STEP_TOKENS = 512
+# A step gives each thread about this many products, or 50 ms, but no more or fewer tokens than:
+_STEP_PRODUCTS, _LEAST_THREAD_TOKENS, _MOST_THREAD_TOKENS = 6 * 10**9, 96, 512
 _HERE, _MODELS = Path(__file__).parent, Path(encoders.__file__).parent
 _MADE_BY = [*_HERE.glob("*.py"), _MODELS / "encoders.py", *_MODELS.glob("pooler*.py")]
 
@@ -53,11 +55,12 @@ class CpuPoolingBackend(PoolingBackend):
         self._spec = spec = encoders.read_encoder_spec(config)
         check_readable(config)
         super().__init__(settings, model, host)
-        self.step_tokens = settings.max_num_batched_tokens or _STEP_TOKENS
+        products = sum(recipe.size for layer in spec.layers for recipe in recipes(layer).values())
+        each = min(max(_STEP_PRODUCTS // products, _LEAST_THREAD_TOKENS), _MOST_THREAD_TOKENS)
+        self.step_tokens = settings.max_num_batched_tokens or each * self.threads
         self._max_rows = max(self.step_tokens, self.max_model_len)
 
-        matrices = [recipe for layer in spec.layers for recipe in recipes(layer).values()]
-        weight_bytes = sum(recipe.size for recipe in matrices) * (2 if weights == "bf16" else 1)
+        weight_bytes = products * (2 if weights == "bf16" else 1)
         weight_bytes += 2 * spec.vocab_size * spec.hidden_size
         widths = (len(x.inputs) + len(x.outputs) for x in recipes(spec.layers[0]).values())
         kernels = expected_instruction_set(settings.cache_dir, [check_encoder])
@@ -66,7 +69,9 @@ class CpuPoolingBackend(PoolingBackend):
         plan.reasons = {
             "Back end": f"with {kernels.name} kernels",
             "Weights": f"{plan.weights} ({reason})",
-            **self.plan_resources(weight_bytes, 4 * sum(widths) * self._max_rows),
+            **self.plan_resources(
+                weight_bytes, 4 * sum(widths) * (self._max_rows + self.step_tokens)
+            ),
         }
 
     def load(self) -> Encoder:
@@ -84,5 +89,12 @@ class CpuPoolingBackend(PoolingBackend):
                 "1 - cosine" if self.pooling.task == "embed" else "logit error",
                 prepared.error,
             )
-        workspace = Workspace(kernels, self.threads, self._max_rows)
-        return CpuEncoder(spec, Weights(spec, folder), prepared.small, workspace)
+        weights = Weights(spec, folder)
+
+        def encoder(threads: int, rows: int) -> Encoder:
+            return CpuEncoder(spec, weights, prepared.small, Workspace(kernels, threads, rows))
+
+        together, rows = encoder(self.threads, self._max_rows), self.step_tokens // self.threads + 1
+        if self.threads == 1:
+            return together
+        return SpreadEncoder(together, [encoder(1, rows) for _ in range(self.threads)], rows)

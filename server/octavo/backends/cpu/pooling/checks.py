@@ -21,7 +21,7 @@ from octavo.simd.checks import expect_close
 from octavo.simd.linker import Kernels
 from octavo.simd.vector import LANES
 
-_LENGTHS = 1, 2, 13, 64, 35, 271  # parts of a tile, a strip and a span, and several pieces
+_LENGTHS = 1, 2, 13, 64, 35, 531  # parts of a tile, a strip and a span, and several pieces
 
 
 def check_encoder(kernels: Kernels) -> None:
