@@ -29,6 +29,8 @@ test-vllm: .venv/has-tests .venv-vllm/has-vllm
 
 # Needs Node.js and bubblewrap, which leaves the clients no network but loopback.
 test-clients: .venv/has-tests .clients/has-clients
+	for model in sentence-transformers/all-MiniLM-L6-v2 cross-encoder/ms-marco-MiniLM-L6-v2; do \
+		HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/hf download $$model --include '*.json' --include model.safetensors || exit; done
 	bwrap --dev-bind / / --unshare-net $(BIN)/pytest tests/clients $(FLAGS)
 
 # Needs micromamba, Chromium, curl, openssl and systemd-analyze.
