@@ -13,6 +13,7 @@ import json
 import random
 import re
 import shlex
+import subprocess
 import sys
 import tempfile
 import time
