@@ -53,7 +53,9 @@ class Weights:
             table = {"rows": table}
         self._embedding_scale = np.float32(spec.embedding_scale)
         self.matrix_bytes = sum(m.weights.nbytes for stage in self.stages for m in stage.values())
-        spans = {span for fields in (table, *stored) for span in _spans(fields).values()}
+        # Constants are tiny, or else tables of which only a few rows are ever read.
+        counted = [fields | {"constants": None} for fields in (table, *stored)]
+        spans = {span for fields in counted for span in _spans(fields).values()}
         self.total_bytes = sum(end - start for start, end in spans)
 
     def embed(self, token_ids: Array) -> Array:
