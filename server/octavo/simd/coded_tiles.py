@@ -11,8 +11,9 @@ low bits up. A plane of n bits is 2n lines, and step s is at bit n * (s // 2n) o
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -179,10 +180,12 @@ class _Register(NamedTuple):
     strip: Value
     index: Value  # in a line
 
-    def at(self, b: Builder, place: list[Value], share: Value | None = None) -> Value:
+    def strip_at(self, b: Builder, place: list[Value]) -> Value:
         """`place` is an address and the distance between strips."""
-        within = b.mul(self.index, share or I64(TARGET.register_bytes))
-        return b.add(place[0], b.add(b.mul(self.strip, place[1]), within))
+        return b.add(place[0], b.mul(self.strip, place[1]))
+
+    def at(self, b: Builder, place: list[Value]) -> Value:
+        return b.add(self.strip_at(b, place), b.mul(self.index, I64(TARGET.register_bytes)))
 
 
 @contextlib.contextmanager
@@ -226,10 +229,78 @@ def _table(b: Builder, levels: Value) -> Value:
     return viewed(b, shuffle(b, words, [0, 1] * (TARGET.register_bytes // 16)), I8)
 
 
-def _multiplier(widths: tuple[int, ...], products: list[NarrowProduct]) -> Primitive:
+def _cases[Case](b: Builder, key: Value, cases: Mapping[int, Case]) -> Iterator[Case]:
+    """A branch for each, in which the caller emits its code."""
+    for own, case in cases.items():
+        with b.if_then(b.icmp_unsigned("==", key, I64(own))):
+            yield case
+
+
+@dataclass(frozen=True)
+class _Multiplication:
+    """Of one group of one panel. Places are an address and the distance between strips."""
+
+    b: Builder
+    widths: Mapping[int, int]
+    products: Mapping[int, NarrowProduct]
+    sums: Value
+    operands: Value
+    wide: list[Value]
+    codes: list[Value]
+    later: list[Value]
+    bits: Value
+    table: Value
+    kind: Value
+
+    def emit_one_row(self, register: _Register) -> None:
+        """Levels never leave the registers. Sums for each 16 inputs suit every kind of product."""
+        b, zero = self.b, Int8Product.sums_type(None)
+        quarters = [cgutils.alloca_once(b, zero.type) for _ in range(STEPS // 4)]
+        for width in _cases(b, self.bits, self.widths):
+            later, totals = register.strip_at(b, self.later), [zero] * len(quarters)
+            for step, x in enumerate(self._levels(width, register)):
+                # Each register asks for all of its strip's lines, which beats asking for a share.
+                if (line := 2 * width * step // STEPS) != 2 * width * (step - 1) // STEPS:
+                    emit_prefetch(b, later, line * LINE_BYTES)
+                inputs = b.add(self.operands, I64(4 * step))
+                totals[step // 4] = Int8Product().accumulate(b, totals[step // 4], inputs, x)
+            for total, cell in zip(totals, quarters, strict=True):
+                b.store(total, cell)
+        target = register.at(b, [self.sums, I64(LINE_BYTES)])
+        for product in _cases(b, self.kind, self.products):
+            result = read(b, _FLOATS, target)
+            for step in range(0, STEPS, product.steps):
+                own = map(b.load, quarters[step // 4 :][: product.steps // 4])
+                inputs = b.add(self.operands, I64(4 * step))
+                columns = b.add(register.at(b, self.wide), I64(step * LINE_BYTES))
+                result = product.finish(b, functools.reduce(b.add, own), inputs, result, columns)
+            write(b, result, target)
+
+    def emit_rows(self, rows: Value) -> None:
+        """Codes are widened once, into the first-level cache."""
+        b = self.b
+        for width in _cases(b, self.bits, self.widths):
+            with _each_register(b) as register:
+                for step, x in enumerate(self._levels(width, register)):
+                    write(b, x, register.at(b, self.wide), step * LINE_BYTES)
+        for product in _cases(b, self.kind, self.products):
+            size = b.mul(self.bits, I64(2 * LINE_BYTES * product.steps // STEPS))
+            with cgutils.for_range(b, I64(STEPS // product.steps)) as span:
+                step = b.mul(span.index, I64(product.steps))
+                inputs = b.add(self.operands, b.mul(step, I64(4)))
+                here = [b.add(self.wide[0], b.mul(step, I64(LINE_BYTES))), self.wide[1]]
+                later = [b.add(self.later[0], b.mul(span.index, size)), self.later[1]]
+                emit_product(b, product, self.sums, inputs, rows, here, later, size)
+
+    def _levels(self, bits: int, register: _Register) -> Iterator[Value]:
+        for x in _emit_levels(self.b, bits, register.at(self.b, self.codes), self.table):
+            yield viewed(self.b, x, I32)
+
+
+def _multiplier(widths: Iterable[int], products: Mapping[int, NarrowProduct]) -> Primitive:
     count, pair = types.int64, types.UniTuple(types.int64, 2)
 
-    @primitive(types.void, address, address, count, address, pair, count, pair, count, pair)
+    @primitive(types.void, address, address, count, address, pair, pair, count, pair, count)
     def multiply(
         b: Builder,
         sums: Value,
@@ -237,70 +308,37 @@ def _multiplier(widths: tuple[int, ...], products: list[NarrowProduct]) -> Primi
         rows: Value,
         wide: Value,
         codes: Value,
+        later: Value,
         bits: Value,
         levels: Value,
         kind: Value,
-        later: Value,
     ) -> None:
         """As those of `tiles`. `wide` has its scales already, `levels` is the table with 128 added
         to each, and `kind` picks one of `products`."""
-        source, ahead = (cgutils.unpack_tuple(b, place) for place in (codes, later))
-        table, panel = _table(b, levels), [wide, I64(WIDE_STRIP_BYTES)]
-
-        def each(choices: Iterable[Any], keys: Iterable[int], key: Value) -> Iterator[Any]:
-            for choice, own in zip(choices, keys, strict=True):
-                with b.if_then(b.icmp_unsigned("==", key, I64(own))):
-                    yield choice
-
-        def multiply_row(target: Value, operand: Value, register: _Register) -> None:
-            quarters = [cgutils.alloca_once(b, Int8Product.sums_type) for _ in range(4)]
-            for width in each(widths, widths, bits):
-                share = 2 * width * LINE_BYTES // _REGISTERS
-                coming, totals = (
-                    register.at(b, ahead, I64(share)),
-                    [Int8Product.sums_type(None)] * 4,
-                )
-                for offset in range(0, share, LINE_BYTES):
-                    emit_prefetch(b, coming, offset)
-                for step, x in enumerate(_emit_levels(b, width, register.at(b, source), table)):
-                    inputs, x = b.add(operand, I64(4 * step)), viewed(b, x, I32)
-                    totals[step // 4] = products[0].accumulate(b, totals[step // 4], inputs, x)
-                for total, cell in zip(totals, quarters, strict=True):
-                    b.store(total, cell)
-            target = register.at(b, [target, I64(LINE_BYTES)])
-            for product in each(products, range(len(products)), kind):
-                result = read(b, _FLOATS, target)
-                for step in range(0, STEPS, product.steps):
-                    own = map(b.load, quarters[step // 4 :][: product.steps // 4])
-                    inputs = b.add(operand, I64(4 * step))
-                    top = b.add(register.at(b, panel), I64(step * LINE_BYTES))
-                    result = product.finish(b, functools.reduce(b.add, own), inputs, result, top)
-                write(b, result, target)
-
+        work = _Multiplication(
+            b,
+            {width: width for width in widths},
+            products,
+            sums,
+            operands,
+            [wide, I64(WIDE_STRIP_BYTES)],
+            cgutils.unpack_tuple(b, codes),
+            cgutils.unpack_tuple(b, later),
+            bits,
+            _table(b, levels),
+            kind,
+        )
         with b.if_else(b.icmp_unsigned("==", rows, I64(1))) as (one, many):
             with one, _each_register(b) as register:
-                multiply_row(sums, operands, register)
+                work.emit_one_row(register)
             with many:
-                for width in each(widths, widths, bits):
-                    with _each_register(b) as register:
-                        target = register.at(b, panel)
-                        own = _emit_levels(b, width, register.at(b, source), table)
-                        for step, x in enumerate(own):
-                            write(b, x, target, step * LINE_BYTES)
-                for product in each(products, range(len(products)), kind):
-                    size = b.mul(bits, I64(2 * LINE_BYTES * product.steps // STEPS))
-                    with cgutils.for_range(b, I64(STEPS // product.steps)) as span:
-                        step = b.mul(span.index, I64(product.steps))
-                        inputs = b.add(operands, b.mul(step, I64(4)))
-                        here = [b.add(wide, b.mul(step, I64(LINE_BYTES))), panel[1]]
-                        coming = [b.add(ahead[0], b.mul(span.index, size)), ahead[1]]
-                        emit_product(b, product, sums, inputs, rows, here, coming, size)
+                work.emit_rows(rows)
 
     return multiply
 
 
-multiply_narrow = _multiplier((4, 5, 6), [NarrowProduct()])
+multiply_narrow = _multiplier((4, 5, 6), {0: NarrowProduct()})
+# Its kind is the span, plus one with offsets.
 multiply_spans = _multiplier(
-    WIDTHS,
-    [SpanProduct(inputs, has_offsets) for inputs in (16, 32) for has_offsets in (False, True)],
+    WIDTHS, {span + n: SpanProduct(span, bool(n)) for span in (16, 32) for n in range(2)}
 )

@@ -42,6 +42,8 @@ from octavo.simd.vector import VECTOR_BYTES
 STRIPS = 4
 WHOLE_TILES = 12  # a number of rows that leaves no part of a tile, on any CPU
 
+Place = tuple[int, int]  # of a panel: its address, and the distance between its strips
+
 _WORDS, _FLOATS = ir.VectorType(I32, TARGET.lanes), ir.VectorType(F32, TARGET.lanes)
 
 

@@ -5,14 +5,12 @@ from octavo.simd import coded_tiles as tiles
 from octavo.simd.coded_tiles import NarrowProduct, SpanProduct
 from octavo.simd.compiler import entry, inline
 from octavo.simd.memory import LINE_BYTES, prefetch_all
-from octavo.simd.tiles import STRIPS
+from octavo.simd.tiles import STRIPS, Place
 from octavo.simd.vector import LANES
 
 _NARROW_OPERAND_BYTES, _SPAN_OPERAND_BYTES = NarrowProduct.operand_bytes, SpanProduct.operand_bytes
 _SHORTS_BYTES = 2 * LANES
 _PREFETCH_GROUPS = 4
-
-Place = tuple[int, int]  # of a panel: its address, and the distance between its strips
 
 
 @entry
@@ -27,7 +25,7 @@ def narrow_product(
         later = _look_ahead(matrix, panel, next_panel, group)
         tiles.widen_byte_scales(wide, scales)
         inputs = operands + group * rows * _NARROW_OPERAND_BYTES
-        tiles.multiply_narrow(sums, inputs, count, wide, codes, coding.bits, levels, 0, later)
+        tiles.multiply_narrow(sums, inputs, count, wide, codes, later, coding.bits, levels, 0)
 
 
 @entry
@@ -37,13 +35,13 @@ def imported_product(
     """As `narrow_product`."""
     wide, coding = tiles.wide_panel(), matrix.codings[panel]
     levels = coding.low_levels, coding.high_levels
-    kind = 2 * (coding.span == 32) + coding.has_offsets
+    kind = coding.span + coding.has_offsets
     for group in range(matrix.groups):
         codes, scales = _locate(matrix, panel, group)
         later = _look_ahead(matrix, panel, next_panel, group)
         _widen_scales(coding, wide, scales)
         inputs = operands + group * rows * _SPAN_OPERAND_BYTES
-        tiles.multiply_spans(sums, inputs, count, wide, codes, coding.bits, levels, kind, later)
+        tiles.multiply_spans(sums, inputs, count, wide, codes, later, coding.bits, levels, kind)
 
 
 @inline

@@ -7,8 +7,7 @@ from octavo.simd import tiles
 from octavo.simd.compiler import Entry, entry, inline
 from octavo.simd.linker import call_entry
 from octavo.simd.llvm import Primitive
-
-Place = tuple[int, int]  # of a panel: its address, and the distance between its strips
+from octavo.simd.tiles import Place
 
 
 def _product(name: str, primitive: Primitive) -> Entry[..., None]:
