@@ -72,6 +72,8 @@ def llama_cpp(model: str, checkout: Path) -> str:
     if not file.exists():
         EXPORTS.mkdir(exist_ok=True)
         options = _snapshot(model).resolve(), "--outtype=q8_0", "--outfile", file.resolve()
+        if "qwen3_5_text" in (options[0] / "config.json").read_text():
+            options += ("--no-mtp",)  # which plain decoding does not use
         convert = VLLM_VENV / "bin/python", "-c", _CONVERT
         subprocess.run([*convert, *options], cwd=checkout, check=True)
     server = shlex.join([str(checkout / "build/bin/llama-server"), "-m", str(file)])

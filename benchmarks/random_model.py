@@ -116,6 +116,8 @@ def write_checkpoint(folder: Path, config: transformers.PreTrainedConfig) -> Non
     def tensor(name: str) -> np.ndarray:
         if len(shape := shapes[name]) == 1:
             value = -3 if "A_log" in name else 0 if "bias" in name else 1
+            if "q_norm" in name and config.model_type == "gemma4_text":
+                value = shape[0] ** -0.5  # its scores have no other scale
             return np.full(shape, value, ml_dtypes.bfloat16)
         scale = 2**-8 if "embed" not in name else 2**-5 if config.tie_word_embeddings else 1
         values = np.roll(noise * scale, rng.integers(len(noise))).astype(ml_dtypes.bfloat16)

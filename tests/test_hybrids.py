@@ -128,6 +128,18 @@ def test_snapshots_follow_the_system_prompt_and_precede_the_last_message(make_en
         assert joined(deltas, "logprobs") == joined(ask(make_engine(HYBRID), prompt)[0], "logprobs")
 
 
+@pytest.mark.parametrize("cut", [0, 20, 60])
+def test_a_long_reply_is_reused_though_its_end_was_cut(make_engine, cut):
+    engine = make_engine(HYBRID, states=9)
+    reply = joined(ask(engine, TOKENS, sampling=Sampling(500, seed=1))[0])
+    kept = TOKENS + reply[: len(reply) - cut]
+    (warm,), (cold,) = (ask(x, [*kept, EOS, 1]) for x in (engine, make_engine(HYBRID)))
+    assert len(kept) - warm[0].cached_tokens <= 128
+    assert joined(warm, "logprobs") == joined(cold, "logprobs")
+    snapshots = {key[0] for key in engine._cache.pool._block_of if isinstance(key[0], bytes)}
+    assert len(snapshots) <= 4  # not one for every 64 tokens
+
+
 def test_a_fork_that_has_been_seen_gets_a_snapshot(make_engine):
     engine, document = make_engine(HYBRID, states=9), message(0, 401)[:-1]
     hits = [ask(engine, document + [n] * 150)[0][0].cached_tokens for n in range(3)]

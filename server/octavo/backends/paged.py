@@ -164,4 +164,5 @@ class PagedBackend(Backend):
             draft._clock(loaded),
             vocab_size=draft.model.description.vocab_size,
             max_len=loaded.max_model_len,
+            message_ends=self.model.description.eos_token_ids,
         )

@@ -5,6 +5,7 @@ It has a cache of its own, which it fills only for sequences that are worth draf
 
 import bisect
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from octavo.engine.cache.manager import BlockTable, CacheManager
@@ -46,12 +47,19 @@ class _Attempt:
 
 class DraftModel:
     def __init__(
-        self, executor: Executor, row: LogitsRow, clock: StepClock, *, vocab_size: int, max_len: int
+        self,
+        executor: Executor,
+        row: LogitsRow,
+        clock: StepClock,
+        *,
+        vocab_size: int,
+        max_len: int,
+        message_ends: Collection[int] = (),
     ) -> None:
         """`row` is of the served model's vocabulary, which may be padded to another size."""
         self.executor, self._row, self._clock, self._max_len = executor, row, clock, max_len
         self._shared_ids = min(vocab_size, row.vocab_size)
-        self._cache = CacheManager(executor, STEP_ROWS)
+        self._cache = CacheManager(executor, STEP_ROWS, message_ends)
         self._progress: dict[Sequence, _Progress] = {}
         self._rates = list(_FIRST_RATES)
         self._pass_s = 0.0  # of a pass that only drafts
@@ -136,6 +144,7 @@ class DraftModel:
             table = self._cache.open(sequence.block_hash, hit, hit * self._cache.block_tokens)
             if not isinstance(table, BlockTable):
                 return None
+            self._cache.mark_branches(table, sequence.tokens[: sequence.prompt_tokens])
             progress = self._progress[sequence] = _Progress(table)
         actual, kept = sequence.tokens[progress.drafted_at :] if progress.drafted else [], 0
         for (token, rank), right in zip(progress.drafted, actual, strict=False):

@@ -9,8 +9,8 @@ from octavo.engine.cache.pool import BlockPool
 from octavo.engine.cache.states import (
     SNAPSHOT_SPACING,
     BlockHash,
+    SequenceStates,
     StateCache,
-    States,
     likely_branches,
 )
 from octavo.engine.interfaces import Chunk, Executor
@@ -24,7 +24,7 @@ class BlockTable:
         self.computed = 0  # tokens that are final, and in the cache
         self.ids = np.zeros((groups, 0), np.int32)  # [groups, blocks], of use only where held
         self.held = [range(0)] * groups
-        self.states: States | None = None
+        self.states: SequenceStates | None = None
 
     @property
     def size(self) -> int:

@@ -18,10 +18,11 @@ BlockHash = Callable[[int], bytes]  # of a sequence, up to the end of a full blo
 
 SNAPSHOT_SPACING = 64  # fewer tokens than this are computed again rather than kept
 _OPENER_TOKENS = 16  # of the reply, at a prompt's end: a template may write them otherwise later
+_TRAIL = 2  # snapshots that follow a reply, whose end a client may cut or a template rewrite
 
 
 @dataclass
-class States:
+class SequenceStates:
     """One sequence's."""
 
     block_hash: BlockHash
@@ -31,6 +32,7 @@ class States:
     borrowed: list[int]  # the blocks of the snapshot that it began from, until it has moved on
     snapshots: list[int]  # the positions of that one, or zero, and of those that it has left
     marks: list[int] = field(default_factory=list)  # where it is yet to leave one, in order
+    trail: list[int] = field(default_factory=list)  # those left after the last mark, of late
     written: list[Stop] = field(default_factory=list)  # in this step
 
     def blocks(self) -> list[int]:
@@ -57,13 +59,13 @@ class StateCache:
     def snapshot(self, block_hash: BlockHash, hit: int) -> list[int]:
         return [self._pool[key] for key in self._keys(block_hash, hit)] if hit else []
 
-    def open(self, block_hash: BlockHash, hit: int, snapshot: list[int]) -> States:
+    def open(self, block_hash: BlockHash, hit: int, snapshot: list[int]) -> SequenceStates:
         """The caller holds the `snapshot`'s blocks, and has seen that there is room."""
         recent, own = self._take(self._size.recent_blocks), self._take(self._size.state_blocks)
         latest = Stop(hit * self._block_tokens, np.array(snapshot, np.int32) if hit else own)
-        return States(block_hash, recent, own, latest, snapshot, [latest.position])
+        return SequenceStates(block_hash, recent, own, latest, snapshot, [latest.position])
 
-    def mark(self, states: States, branches: Iterable[int]) -> None:
+    def mark(self, states: SequenceStates, branches: Iterable[int]) -> None:
         """Asks for a snapshot at each of these positions, or shortly before it."""
         for branch in sorted(branches):
             position = branch // self._block_tokens * self._block_tokens
@@ -71,9 +73,16 @@ class StateCache:
             if position > states.latest.position and position - max(earlier) >= SNAPSHOT_SPACING:
                 bisect.insort(states.marks, position)
 
-    def plan(self, states: States, settled: int) -> StatePlan:
+    def plan(self, states: SequenceStates, settled: int) -> StatePlan:
         """For a chunk that will be computed, after which `settled` tokens are not drafts."""
         source, end = states.latest, settled // self._block_tokens * self._block_tokens
+        if (
+            not states.marks
+            and end - states.snapshots[-1] >= SNAPSHOT_SPACING
+            and end > source.position
+        ):
+            states.marks.append(end)
+            states.trail.append(end)
         while states.marks and states.marks[0] <= end:
             position = states.marks.pop(0)
             if self._pool.free >= self._size.state_blocks:
@@ -83,7 +92,7 @@ class StateCache:
             return StatePlan(states.recent_ids, [source, *states.written, states.latest])
         return StatePlan(states.recent_ids, [source])
 
-    def commit(self, states: States) -> None:
+    def commit(self, states: SequenceStates) -> None:
         if states.latest.block_ids is states.own_ids:
             self._pool.release(states.borrowed)
             states.borrowed = []
@@ -91,25 +100,30 @@ class StateCache:
             self._cache(states, stop)
             self._pool.release(stop.block_ids.tolist())
         states.written = []
+        if len(states.trail) > _TRAIL:
+            self._forget(states, states.trail.pop(0))
 
-    def uncache(self, states: States) -> None:
+    def uncache(self, states: SequenceStates) -> None:
         for position in filter(None, states.snapshots):
-            for key in self._keys(states.block_hash, position // self._block_tokens):
-                if key in self._pool:
-                    self._pool.uncache(self._pool[key])
+            self._forget(states, position)
         states.latest = Stop(0, states.own_ids)
 
-    def free(self, states: States) -> None:
-        """Its last state stays as a snapshot, for the next turn or for after a preemption."""
+    def free(self, states: SequenceStates) -> None:
+        """Its last state stays as a snapshot, for after a preemption."""
         if states.latest.position - states.snapshots[-1] >= SNAPSHOT_SPACING:
             self._cache(states, states.latest)
         self._pool.release(states.blocks())
 
-    def _cache(self, states: States, stop: Stop) -> None:
+    def _cache(self, states: SequenceStates, stop: Stop) -> None:
         keys = self._keys(states.block_hash, stop.position // self._block_tokens)
         for block, key in zip(stop.block_ids.tolist(), keys, strict=True):
             self._pool.cache(block, key)
         states.snapshots.append(stop.position)
+
+    def _forget(self, states: SequenceStates, position: int) -> None:
+        for key in self._keys(states.block_hash, position // self._block_tokens):
+            if key in self._pool:
+                self._pool.uncache(self._pool[key])
 
     def _keys(self, block_hash: BlockHash, blocks: int) -> Iterable[tuple[bytes, int]]:
         prefix = block_hash(blocks - 1)

@@ -87,7 +87,7 @@ class Scratch(Struct):
     recalled: Address  # [value groups, query and key, token, 64] what the state answers
 
 
-class Recurrent(Struct):
+class RecurrenceOp(Struct):
     states: States
     shape: Shape
     teams: int
@@ -137,7 +137,7 @@ def add_recurrence(
         )
         for thread in range(program.threads)
     ]
-    op = Recurrent(
+    op = RecurrenceOp(
         states,
         shape,
         spec.heads // shape.heads,
@@ -156,12 +156,12 @@ def add_recurrence(
 
 
 @entry
-def count_tasks(op: Recurrent, step: Step) -> int:
+def count_tasks(op: RecurrenceOp, step: Step) -> int:
     return step.chunks * op.teams
 
 
 @entry
-def recur(op: Recurrent, step: Step, thread: int, task: int) -> None:
+def recur(op: RecurrenceOp, step: Step, thread: int, task: int) -> None:
     chunk, team = divmod(task, op.teams)
     run, scratch, shape = run_of(step, chunk), op.scratch[thread], op.shape
     _convolve_lines(op, step, scratch, run, team)
@@ -202,7 +202,7 @@ def _line_at(scratch: Scratch, run: Run, line: int, position: int) -> int:
 
 
 @kernel
-def _ring_of(op: Recurrent, step: Step, block: Block, line: int) -> int:
+def _ring_of(op: RecurrenceOp, step: Step, block: Block, line: int) -> int:
     """Of a key or value line's results or, one past the last line, of the decays."""
     shape = op.shape
     cell = block.team * shape.recent_cells + shape.lines + line - shape.key_groups
@@ -210,14 +210,14 @@ def _ring_of(op: Recurrent, step: Step, block: Block, line: int) -> int:
 
 
 @kernel
-def _state_at(op: Recurrent, step: Step, scratch: Scratch, block: Block, cell: int) -> int:
+def _state_at(op: RecurrenceOp, step: Step, scratch: Scratch, block: Block, cell: int) -> int:
     if block.is_state_in_scratch:
         return int(scratch.state + cell * CELL_BYTES)
     return saved_at(op.states, step, block.run.source, block.team * op.shape.saved_cells + cell)
 
 
 @kernel
-def _convolve_lines(op: Recurrent, step: Step, scratch: Scratch, run: Run, team: int) -> None:
+def _convolve_lines(op: RecurrenceOp, step: Step, scratch: Scratch, run: Run, team: int) -> None:
     shape, groups = op.shape, op.shape.key_groups
     key_head, line_bytes = team * op.key_heads // op.teams, (run.end - run.past) * VECTOR_BYTES
     cells = team * shape.saved_cells + shape.state_cells, team * shape.recent_cells
@@ -244,7 +244,7 @@ def _convolve_lines(op: Recurrent, step: Step, scratch: Scratch, run: Run, team:
 
 
 @kernel
-def _match_keys(op: Recurrent, step: Step, scratch: Scratch, block: Block) -> None:
+def _match_keys(op: RecurrenceOp, step: Step, scratch: Scratch, block: Block) -> None:
     """Keeps the new tokens' keys, and multiplies each new query and key by the block's keys."""
     run, groups = block.run, op.shape.key_groups
     _clear(at(scratch.matches, 0), 2 * BLOCK_TOKENS * BLOCK_TOKENS // LANES)
@@ -269,7 +269,7 @@ def _recalled_at(scratch: Scratch, group: int, side: int, token: int) -> int:
 
 
 @kernel
-def _recall(op: Recurrent, step: Step, scratch: Scratch, block: Block, head: int) -> None:
+def _recall(op: RecurrenceOp, step: Step, scratch: Scratch, block: Block, head: int) -> None:
     """What the state before the block answers to each new query and key. A cell at a time, which
     then stays in the first-level cache."""
     shape, count, sides = op.shape, block.end - block.first, 1 + op.has_delta_rule
@@ -302,7 +302,7 @@ def _weigh(scratch: Scratch, decays: int, token: int) -> Any:
 
 
 @kernel
-def _answer(op: Recurrent, step: Step, scratch: Scratch, block: Block, member: int) -> None:
+def _answer(op: RecurrenceOp, step: Step, scratch: Scratch, block: Block, member: int) -> None:
     """Each new token's delta and answer, in turn."""
     shape, run, weights, matches = op.shape, block.run, scratch.weights, scratch.matches
     head, first_line = block.team * shape.heads + member, 2 * shape.key_groups
@@ -334,7 +334,7 @@ def _answer(op: Recurrent, step: Step, scratch: Scratch, block: Block, member: i
 
 
 @kernel
-def _absorb(op: Recurrent, step: Step, scratch: Scratch, block: Block, member: int) -> None:
+def _absorb(op: RecurrenceOp, step: Step, scratch: Scratch, block: Block, member: int) -> None:
     """Makes the state after the whole block, in the scratch."""
     shape, faded = op.shape, scratch.recalled
     decays = in_ring(_ring_of(op, step, block, shape.lines), block.start) + 4 * member
