@@ -46,9 +46,10 @@ def pack(codes: Array, levels: Array, scales: Array, units: Array) -> list[Panel
     scale_span = codes.shape[1] // scales.shape[1]
     widest = 32 if np.abs(levels.astype(int)).max() <= SpanProduct.level_limit else 16
     coding = Coding(
-        0,
-        bits,
-        *table.tolist(),
+        start=0,
+        bits=bits,
+        low_levels=int(table[0]),
+        high_levels=int(table[1]),
         span=LANES if scales.dtype == np.uint8 else min(scale_span, widest),
         scale_span=scale_span,
         has_offsets=scales.shape[2] == 2,

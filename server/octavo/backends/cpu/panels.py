@@ -45,7 +45,8 @@ def read_columns(panels: Array) -> Array:
 
 def rotated(values: Array) -> Array:
     """Each 64 of the last axis, as `simd.vector.hadamard` does it."""
-    return (values.reshape(-1, LANES) @ HADAMARD).reshape(values.shape)
+    groups: Array = values.reshape(-1, LANES) @ HADAMARD
+    return groups.reshape(values.shape)
 
 
 def widen_bfloat16(bits: Array) -> Array:

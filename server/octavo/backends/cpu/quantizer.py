@@ -79,7 +79,8 @@ class Quantizer:
 
     def _calibrate(self, stage: int, matrices: Matrices, roles: set[str]) -> dict[str, _Inputs]:
         """Those roles' matrices must be bfloat16."""
-        blocks, calibrator, found = self.spec.stages[stage], self.calibrator, {}
+        blocks, calibrator = self.spec.stages[stage], self.calibrator
+        found: dict[str, _Inputs] = {}
         self.residual = calibrator.run(blocks, matrices, "bf16", self.residual)
         for role, recipe in recipes(blocks).items():
             if role not in roles:

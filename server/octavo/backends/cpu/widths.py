@@ -127,7 +127,8 @@ class Survey:
         def logits(matrices: Matrices, residual: Array) -> Array:
             return self._run(head, matrices, residual)[:, : self._spec.vocab_size]
 
-        reference, harms = Reference(logits(wide, self._residual)), {}
+        reference = Reference(logits(wide, self._residual))
+        harms: dict[Part, Harm] = {}
         for residual, share in zip(self._streams, self._shares, strict=True):
             kl = reference.divergence(logits(wide, residual)) / sum(x.kl for x in share.values())
             harms |= {part: replace(x, kl=kl * x.kl) for part, x in share.items()}
