@@ -118,7 +118,7 @@ class CpuBackend(PagedBackend):
     def _weight_bytes(self, weights: str) -> int:
         table, bits = self._spec.embedding, 16.0
         if weights in CODE_BITS or (weights == STORED and self._stored.method == "gguf"):
-            is_tied = table.otherwise is not None
+            is_tied = table.otherwise is not None and table.otherwise.parts[0][0] == "lm_head"
             bits = 0 if is_tied else self._bits(weights)
         return self._weight_reads(weights).total_bytes + int(
             table.outputs * table.inputs * bits / 8
@@ -128,7 +128,7 @@ class CpuBackend(PagedBackend):
         sizes = {False: 0, True: 0}  # of dense matrices, and of experts'
         for stage in self._spec.stages:
             for recipe in recipes(stage).values():
-                bits = 16 if recipe.is_router else self._bits(weights)
+                bits = 16 if recipe.stays_exact else self._bits(weights)
                 sizes[bool(recipe.experts)] += int(recipe.size * bits / 8)
         shares = [m.top_k / m.experts for m in self._spec.modules if isinstance(m, Moe)]
         return WeightReads(sizes[False], sizes[True], min(shares, default=1))

@@ -25,7 +25,7 @@ _MADE_BY = [
     *(_HERE / f"{name}.py" for name in ("layer_inputs", "recurrent_weights")),
     *(_HERE / f"{name}.py" for name in ("coded_panels", "imported", "narrow", "quantizer")),
     *(_HERE / f"{name}.py" for name in ("weight_formats", "widths", "kernels/rounding")),
-    _MODELS / "builders.py",
+    *(_MODELS / f"{name}.py" for name in ("builders", "wrappers")),
     *_MODELS.glob("families/*.py"),
     *_MODELS.glob("formats/**/*.py"),
     *_HERE.parents[1].glob("quality/texts/*.*"),

@@ -208,7 +208,7 @@ class RandomModel:
         exact = {role: convert(recipe, Checkpoint(self)) for role, recipe in own.items()}
         with ThreadPoolExecutor(1) as pool:
             rounded = {
-                role: x if own[role].is_router else quantize(x, np.ones(x.groups * LANES), pool)
+                role: x if own[role].stays_exact else quantize(x, np.ones(x.groups * LANES), pool)
                 for role, x in exact.items()
             }
         runner = LayerRunner(self._workspace, HIDDEN, [[0] * tokens])

@@ -12,12 +12,13 @@ from threadpoolctl import threadpool_limits
 from octavo.backends.cpu.accuracy import AccuracyCheck, Variant
 from octavo.backends.cpu.convert import convert, embedding_rows
 from octavo.backends.cpu.entry import AUTO_CACHES, MEASUREMENTS_FILE, Measurements
+from octavo.backends.cpu.kernels.layout import Matrix
 from octavo.backends.cpu.kernels.pages import CACHE_FORMATS
 from octavo.backends.cpu.layer_runner import LayerRunner
 from octavo.backends.cpu.orders import gather, padded
 from octavo.backends.cpu.program import Workspace
 from octavo.backends.cpu.quantizer import Quantizer
-from octavo.backends.cpu.recipes import recipes
+from octavo.backends.cpu.recipes import Recipe, recipes
 from octavo.backends.cpu.weight_formats import CODE_BITS, STORED, checks_with
 from octavo.backends.cpu.weights import Matrices, WeightsWriter
 from octavo.backends.cpu.widths import EMBEDDING, WIDEST, Part, Survey, share_bits
@@ -127,6 +128,16 @@ class _Preparation:
         matrices = self._pool.map(lambda recipe: convert(recipe, self._checkpoint), own.values())
         return dict(zip(own, matrices, strict=True))
 
+    def _convert_again(self, stage: int, stored: Matrices) -> Matrices:
+        """With the constants that were stored, since a table of them takes long to work out."""
+
+        def again(role: str, recipe: Recipe) -> Matrix:
+            matrix = convert(replace(recipe, constants=None), self._checkpoint)
+            return replace(matrix, constants=stored[role].constants)
+
+        own = recipes(self._spec.stages[stage])
+        return dict(zip(own, self._pool.map(again, own, own.values()), strict=True))
+
     def _embed(self, runner: LayerRunner) -> Array:
         spec = self._spec
         (table,) = self._checkpoint.parts(spec.embedding)
@@ -160,6 +171,6 @@ class _Preparation:
 
             def load(stage: int) -> tuple[Matrices, Matrices]:
                 advance()
-                return self._convert(stage), stored[stage]
+                return self._convert_again(stage, stored[stage]), stored[stage]
 
             return self._check.stages_to_spare(limits, load)

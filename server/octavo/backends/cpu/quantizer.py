@@ -48,7 +48,7 @@ class Quantizer:
 
     def quantize(self, stage: int, exact: Matrices) -> Matrices:
         own, served = recipes(self.spec.stages[stage]), dict(exact)
-        wanted = [role for role, recipe in own.items() if not recipe.is_router]
+        wanted = [role for role, recipe in own.items() if not recipe.stays_exact]
         found = self.pool.map(self._stored_panels, (own[role] for role in wanted))
         stored = {role: panels for role, panels in zip(wanted, found, strict=True) if panels}
         is_head = stage == len(self.spec.layers)
@@ -74,7 +74,7 @@ class Quantizer:
 
     def narrowings(self, stage: int, exact: Matrices) -> dict[str, Narrowing]:
         own = recipes(self.spec.stages[stage])
-        found = self._calibrate(stage, exact, {role for role in own if not own[role].is_router})
+        found = self._calibrate(stage, exact, {role for role in own if not own[role].stays_exact})
         return {role: self._narrowing(exact[role], inputs) for role, inputs in found.items()}
 
     def _calibrate(self, stage: int, matrices: Matrices, roles: set[str]) -> dict[str, _Inputs]:

@@ -45,7 +45,7 @@ class Recipe:
     experts: int = 0
     # These are never quantized: a near tie decides which experts run, and errors in a state's rate
     # of decay add up over a whole sequence.
-    is_router: bool = False
+    stays_exact: bool = False
     constants: Constants | None = None
     input_norm_order: Array | None = None  # of its weights, if that is not the inputs'
 
@@ -155,7 +155,7 @@ def _recurrence(block: Block, spec: Recurrence) -> Recipes:
     constants = partial(recurrent_weights.rate_constants, spec)
     return {
         "mixer.input": replace(first, constants=filters),
-        "mixer.rates": replace(rates, constants=constants, is_router=True),
+        "mixer.rates": replace(rates, constants=constants, stays_exact=True),
         "mixer.output": replace(last, input_norm=spec.norm, input_norm_order=norm_order),
     }
 
@@ -188,7 +188,9 @@ def _moe(block: Block, spec: Moe) -> Recipes:
 
     sources = (spec.router, spec.shared_gate) if spec.shared_gate else (spec.router,)
     router = _first(block, spec.router, padded(sum(source.outputs for source in sources)))
-    found = {"router": replace(router, sources=sources, is_router=True, constants=router_constants)}
+    found = {
+        "router": replace(router, sources=sources, stays_exact=True, constants=router_constants)
+    }
     found |= _mlp(block, spec.shared_expert) if spec.shared_expert else {}
     for role, recipe in _mlp(block, spec.expert).items():
         found[f"experts.{role}"] = replace(recipe, experts=spec.experts)
