@@ -164,6 +164,25 @@ def test_what_cannot_be_computed_is_refused_by_name(open_model, tmp_path, file, 
         open_model(tmp_path)
 
 
+def test_layers_that_int8_would_harm_stay_in_bf16(load, tmp_path, caplog):
+    model = transformers.AutoModel.from_pretrained(encoders.save("bert", tmp_path))
+    attention = model.requires_grad_(False).encoder.layer[1].attention
+    # Large values that cancel in the output matrix, but whose rounding errors do not.
+    first, second = (torch.rand(4, 32).argsort() + 32 * torch.arange(4)[:, None]).view(-1, 2).T
+    for values in attention.self.value.parameters():
+        values[second] = values[first]
+    output = attention.output.dense.weight
+    output[:, first] *= 256
+    output[:, second] = -output[:, first]
+    model.save_pretrained(tmp_path)
+    with caplog.at_level("INFO"):
+        exact, usual, int8 = (
+            load(tmp_path, weights=weights).embed(TEXTS) for weights in ("bf16", "auto", "int8")
+        )
+    assert "(layers [1] in bf16)" in caplog.text
+    assert cosine_errors(usual, exact).mean() < 0.0005 < cosine_errors(int8, exact).mean()
+
+
 def passages(count, rng):
     sizes = (rng.randint(20, 800) for _ in range(count))
     return [PROSE[(start := rng.randrange(len(PROSE) - size)) : start + size] for size in sizes]
