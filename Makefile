@@ -14,7 +14,9 @@ serve: .venv/has-server
 test: .venv/has-tests
 	$(BIN)/pytest $(FLAGS)
 
-test-slow: .venv/has-tests .venv/makers/has-makers
+# The install is no prerequisite, or `make --jobs` would start this long target last.
+test-slow: .venv/has-tests
+	$(MAKE) .venv/makers/has-makers
 	$(BIN)/pytest -m "slow and not vllm" --timeout 900 $(FLAGS)
 
 # Servers and cache entries come from a plain `pip install .`, as users get it. It has no OpenVINO.

@@ -90,10 +90,13 @@ def test_a_flipped_bit_or_a_cut_file_is_compiled_again(own_cache):
 
 def test_an_edit_to_one_op_compiles_only_that_op_and_converts_no_weights(own_cache, tiny, tmp_path):
     source = shutil.copytree(Path(octavo.__file__).parent, tmp_path / "source/octavo")
-    with (source / "backends/cpu/ops/linear.py").open("a") as file:
+    with (source / "backends/cpu/ops/attention.py").open("a") as file:
         file.write("# edited\n")
     before = set(own_cache.rglob("*"))
     command = [sys.executable, "-m", "octavo", "prepare", tiny(), f"--cache-dir={own_cache}"]
     subprocess.run(command, env=os.environ | {"PYTHONPATH": str(source.parent)}, check=True)
     added = sorted(path.name.partition("-")[0] for path in set(own_cache.rglob("*")) - before)
-    assert added == ["check_dense", "octavo.backends.cpu.ops.linear.apply_linear"]
+    assert added == [
+        "check_dense",
+        *(f"octavo.backends.cpu.ops.attention.{x}" for x in ("attend", "count_tasks")),
+    ]

@@ -102,7 +102,7 @@ def test_what_is_downloaded(change, weights, folder, tmp_path, monkeypatch):
         (folder / name).parent.mkdir()
         (folder / name).touch()
 
-    def download(name, revision, **patterns):
+    def download(name, revision, tqdm_class, **patterns):
         names = [str(path.relative_to(folder)) for path in folder.rglob("*.*")]
         for name in huggingface_hub.utils.filter_repo_objects(names, **patterns):
             (snapshot / name).parent.mkdir(parents=True, exist_ok=True)

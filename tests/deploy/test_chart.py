@@ -289,7 +289,7 @@ def test_a_70b_model_is_measured_on_two_cards_and_served_on_one(cluster, tmp_pat
         text = container["resources"]["requests"][name]
         return TypeAdapter(ByteSize).validate_python(text.replace("i", "iB"))
 
-    assert amount(job, "habana.ai/gaudi") == int(given["tensor_parallel_size"]) == 2
+    assert amount(job, "habana.ai/gaudi") == int(given["flags"]["tensor_parallel_size"]) == 2
     assert amount(job, "habana.ai/gaudi") * gaudi2_bytes > 1.25 * bf16_bytes
     served_on = settings_in(config_map, tmp_path).tensor_parallel_size
     assert amount(server, "habana.ai/gaudi") == given["cards"] == served_on == 1
@@ -323,7 +323,7 @@ def test_text_and_large_numbers_arrive_unchanged(cluster, tmp_path):
     (config_map,) = cluster.items(namespace, "configmaps")
     settings = settings_in(config_map, tmp_path)
     assert json.dumps(settings.model_dump(include=set(config)), sort_keys=True) == json.dumps(
-        config, sort_keys=True
+        config | {"served_model_name": [text.strip()]}, sort_keys=True
     )
     assert config_map["data"][settings.chat_template.name] == text
     (secret,) = [item for item in cluster.items(namespace, "secrets") if item["type"] == "Opaque"]
