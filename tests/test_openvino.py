@@ -139,6 +139,7 @@ def test_longrope_factors_follow_the_context_and_not_the_neighbours(tmp_path, ba
             assert models.relative_error(got, expected) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_step_that_runs_out_of_memory_gives_an_error_and_no_text(serve, backend_for):
     backend_for(models.SMOL, **FLOAT32_OPENVINO).executor.shutdown()
     # It is on one thread that OpenVINO can hide a failure.

@@ -95,7 +95,7 @@ class PagedBackend(Backend):
             message_ends=description.eos_token_ids,
         )
         # Pages the weights in and times a step, ready for the first request.
-        engine.add(Request(-1, [0], Sampling(max_tokens=2, logprobs=1)))
+        engine.add(Request(-1, [0], Sampling(max_tokens=2, seed=0, logprobs=1)))
         while engine.has_work():
             engine.step()
         return engine
