@@ -160,7 +160,7 @@ TINY = {
     ),
     "ministral3": (
         "ministral3",
-        _GATED | {"head_dim": 64, "rope_parameters": _YARN | {"llama_4_scaling_beta": 0.3}},
+        _GATED | {"head_dim": 64, "rope_parameters": _YARN | {"llama_4_scaling_beta": 0.1}},
     ),
     "smollm3": ("smollm3", _GATED | {"no_rope_layer_interval": 2}),
     "olmo2": ("olmo2", _GATED | {"hidden_size": 512}),
