@@ -2,7 +2,8 @@
 
     ops.py MODEL [--cache-dir FOLDER]
 
-The row `none` is what a step costs with no ops, which each other row includes.
+The row `none` is what a step costs with no ops, which each other row includes. Experts'
+rows reuse the last layer's routing, so they say nothing of a prompt.
 """
 
 import argparse

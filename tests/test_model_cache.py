@@ -56,6 +56,7 @@ def test_damage_is_mended_and_a_new_worker_ignores_edits(
 ):
     before = logits_of(backend_for(folder, **settings).executor, models.TOKENS)
     entries = [path for path in cache_dir.glob(f"models/{folder.name}-*") if path.is_dir()]
+    entries = [path for path in entries if "-openvino-check-" not in path.name]  # it has no files
     damaged = {path: flip_a_bit(path) for path in (largest(e.iterdir()) for e in entries)}
     assert len(damaged) > 1
     after = logits_of(backend_for(folder, **settings).executor, models.TOKENS)
