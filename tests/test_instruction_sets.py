@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,11 +13,11 @@ import numba
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
-from numba.core.codegen import get_host_cpu_features
 
+from octavo.simd import features
 from octavo.simd.compiler import inline
 from octavo.simd.memory import store_float
-from octavo.simd.target import INSTRUCTION_SETS
+from octavo.simd.target import INSTRUCTION_SETS, SUPPORTED
 from support import gguf_files, models
 from support.executors import CPU_FORMATS, error_bound
 
@@ -24,7 +25,9 @@ SCRIPT = Path(__file__).parent / "support" / "other_cpu.py"
 # About twice the usual KL from float32, since the text is short.
 WEIGHT_KL = {"bf16": 0.0006, "int8": 0.008}
 CACHE_KL = {"bf16": 0, "int8": 0.0005, "fp8_e4m3": 0.006, "fp8_e5m2": 0.05}
-each_set = pytest.mark.parametrize("target", INSTRUCTION_SETS, ids=lambda target: target.name)
+X86_SETS = [target for target in INSTRUCTION_SETS if target.family == "x86"]
+SETS = [target for target in INSTRUCTION_SETS if target.family != "arm"]  # see tests/processors
+each_set = pytest.mark.parametrize("target", SETS, ids=lambda target: target.name)
 
 
 @pytest.fixture(scope="module")
@@ -43,19 +46,20 @@ def results(tiny, backend_for, cache_dir, tmp_path_factory):
         )
     for model, weights in coded:
         backend_for(model, weights=weights).executor.shutdown()
-    present = set(get_host_cpu_features().split(","))
-    folders = {target: tmp_path_factory.mktemp("logits") for target in INSTRUCTION_SETS}
+    folders = {target: tmp_path_factory.mktemp("logits") for target in SETS}
 
     def run(target):
-        emulate = not present >= {f"+{feature}" for feature in target.needs}
+        emulate = target not in SUPPORTED
         job = {"name": target.name, "emulate": emulate, "models": cases, "coded": coded}
         job |= {"cache_dir": str(cache_dir), "out": str(folders[target])}
         (job_file := folders[target] / "job.json").write_text(json.dumps(job))
         environment = None if emulate else os.environ | target.numba_settings
-        subprocess.run([sys.executable, SCRIPT, job_file], env=environment, check=True)
+        subprocess.run(
+            [sys.executable, SCRIPT, "save_logits", job_file], env=environment, check=True
+        )
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(run, INSTRUCTION_SETS))
+        list(pool.map(run, SETS))
     return folders, [models.expected_logits(*case) for case in cases]
 
 
@@ -75,7 +79,7 @@ def test_logits_match_transformers_in_every_format(results, target):
 @pytest.mark.slow
 @pytest.mark.parametrize("cache", ["fp8_e4m3", "int8"])
 def test_integer_formats_give_the_same_bits_on_every_x86_set(results, cache):
-    folders = [folder for target, folder in results[0].items() if target.x86]
+    folders = [results[0][target] for target in X86_SETS]
     first, *others = (np.load(folder / f"1-int8-{cache}.npy") for folder in folders)
     assert all(np.array_equal(first, other) for other in others)
 
@@ -83,9 +87,27 @@ def test_integer_formats_give_the_same_bits_on_every_x86_set(results, cache):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", range(3), ids=["int5", "Q4_1", "Q8_0"])
 def test_codes_give_the_same_bits_on_every_x86_set(results, case):
-    folders = [folder for target, folder in results[0].items() if target.x86]
+    folders = [results[0][target] for target in X86_SETS]
     first, *others = (np.load(folder / f"coded-{case}.npy") for folder in folders)
     assert all(np.array_equal(first, other) for other in others)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "problem"),
+    [("slow", "times as long as VNNI"), ("wrong", "48 rows have other bits than with VNNI")],
+)
+def test_amx_is_refused_unless_it_is_right_and_faster(tmp_path, fault, problem):
+    command = [sys.executable, SCRIPT, "check_amx", tmp_path, fault]
+    assert problem in subprocess.check_output(command, text=True)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="other CPUs are asked in other ways")
+@pytest.mark.parametrize("is_allowed", [False, True])
+def test_amx_counts_only_with_the_systems_permission(monkeypatch, is_allowed):
+    monkeypatch.setattr(features, "get_host_cpu_features", lambda: "+amx-tile,+avx2,-avx512f")
+    monkeypatch.setattr(features, "_request_amx", lambda: is_allowed)
+    assert features.usable_features(None) == ({"amx-tile", "avx2"} if is_allowed else {"avx2"})
 
 
 def test_a_store_survives_when_a_term_of_its_address_is_zero():
@@ -108,14 +130,28 @@ def test_a_store_survives_when_a_term_of_its_address_is_zero():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs LLVM's x86 code generator")
-@pytest.mark.parametrize("target", INSTRUCTION_SETS[:-1], ids=lambda target: target.name)
+@pytest.mark.parametrize("target", X86_SETS, ids=lambda target: target.name)
 def test_tiles_compile_to_the_real_instructions(target):
-    command = [sys.executable, SCRIPT]
+    command = [sys.executable, SCRIPT, "print_assembly"]
     done = subprocess.run(
         command, env=os.environ | target.numba_settings, capture_output=True, text=True
     )
     name, _, assembly = done.stdout.partition("\n")
     assert name == target.name, done.stderr
-    assert ("vpdpbusd" in assembly) == ("vpdpwssd" in assembly) == target.vnni
+    assert ("vpdpbusd" in assembly) == ("vpdpwssd" in assembly) == target.byte_dot
+    assert ("tdpbsud" in assembly) == target.amx
     assert ("vdpbf16ps" in assembly) == target.bfloat16
     assert ("%zmm" in assembly) == (target.lanes == 16)
+
+
+@pytest.mark.parametrize(("name", "dot", "others"), [("i8mm", "usdot", 0), ("dotprod", "sdot", 6)])
+def test_arm_multiplies_by_lane_from_registers_and_orders_its_counters(name, dot, others):
+    """qemu shows neither a spilled register nor a missing barrier, so this reads the code."""
+    command = [sys.executable, SCRIPT.with_name("arm_assembly.py"), f"NEON {name}"]
+    assembly = subprocess.check_output(command, text=True)
+    loop = re.search(rf"^(\.LBB\w+):((?:(?!LBB).)*\t{dot}\t.*?)\t\1$", assembly, re.S | re.M)[2]
+    on_vectors = re.findall(r"^\t(\w+)\t{? ?v\d", loop, re.M)
+    assert on_vectors.count(dot) == 24
+    assert len(on_vectors) <= 24 + others
+    assert "[sp" not in loop
+    assert re.findall(r"\t(lda\w+)\t", assembly) == ["ldar", "ldaddal"]

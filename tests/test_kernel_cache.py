@@ -51,7 +51,8 @@ def test_a_miscompiled_kernel_gives_way_to_a_simpler_instruction_set(
         caplog.clear()
         got = logits_of(backend_for(tiny(), cache_dir=own_cache).executor, tokens)
         assert (
-            f"The {SUPPORTED[0].name} kernels are miscompiled on this CPU (attention" in caplog.text
+            f"The {SUPPORTED[0].name} kernels failed their check on this CPU (attention"
+            in caplog.text
         )
         error = models.relative_error(got, models.expected_logits(tiny(), tokens))
         assert error < error_bound("int8", "fp8_e4m3")

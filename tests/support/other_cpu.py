@@ -1,6 +1,6 @@
 """Runs the kernels as they are built for another instruction set, in a process of their own.
 
-    other_cpu.py JOB_FILE
+    other_cpu.py FUNCTION [ARGUMENT ...]
 
 If this CPU has the set, numba's settings select it. If not, its kernels still run, with the few
 instructions that the CPU lacks written out from Intel's pseudocode.
@@ -75,6 +75,10 @@ STAND_INS = {
 
 def emulate(instruction_set):
     real_call = llvm.call
+    if instruction_set.amx:
+        import amx_model
+
+        STAND_INS.update(amx_model.STAND_INS)
 
     def call(b, name, result, *arguments):
         if not name.startswith("llvm.x86"):
@@ -88,11 +92,12 @@ def emulate(instruction_set):
 def print_assembly():
     import numba
 
-    from octavo.simd import minifloats, tiles
+    from octavo.simd import memory, minifloats, tiles
 
     @numba.njit("void(int64, int64)")
     def everything(place, rows):
         minifloats.widen_e4m3(place, rows)
+        memory.add_to(place, memory.observe(rows))
         tiles.multiply_int8(place, place, rows, (place, rows), (place, rows), rows)
         tiles.multiply_int16(place, place, rows, (place, rows), (place, rows), rows)
         tiles.multiply_bfloat16(place, place, rows, (place, rows), (place, rows), rows)
@@ -100,8 +105,26 @@ def print_assembly():
     print(target.TARGET.name, everything.inspect_asm(everything.signatures[0]), sep="\n")
 
 
-def save_logits(job):
-    (wanted,) = [choice for choice in target.INSTRUCTION_SETS if choice.name == job["name"]]
+def check_amx(folder, fault):
+    """Prints why the software model is refused."""
+    emulate(named("AMX"))
+    zero = STAND_INS["tilezero"]
+    STAND_INS["tilezero"] = {
+        "wrong": lambda *_: None,
+        "slow": lambda b, tile: (zero(b, tile), llvm.call(b, "usleep", I32, I32(20))),
+    }[fault]
+    from octavo.simd import amx_check, checks
+
+    print(checks.run_check(amx_check.check_amx, Path(folder)).problem)
+
+
+def named(name):
+    return next(choice for choice in target.INSTRUCTION_SETS if choice.name == name)
+
+
+def save_logits(job_file):
+    job = json.loads(Path(job_file).read_text())
+    wanted = named(job["name"])
     if job["emulate"]:
         emulate(wanted)
     assert wanted == target.TARGET
@@ -133,4 +156,4 @@ def save_logits(job):
 
 
 if __name__ == "__main__":
-    save_logits(json.loads(Path(sys.argv[1]).read_text())) if sys.argv[1:] else print_assembly()
+    globals()[sys.argv[1]](*sys.argv[2:])

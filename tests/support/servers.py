@@ -48,7 +48,17 @@ def events_of(response):
 
 
 class Server:
-    def __init__(self, model, cache_dir, log_file, *flags, faults=None, environment=(), port=None):
+    def __init__(
+        self,
+        model,
+        cache_dir,
+        log_file,
+        *flags,
+        faults=None,
+        environment=(),
+        port=None,
+        python=PYTHON,
+    ):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = port or probe.getsockname()[1]
         self.name, self.url, self._log_file = str(model), f"http://127.0.0.1:{self.port}", log_file
@@ -56,7 +66,7 @@ class Server:
         if faults is not None:
             environment |= {"PYTHONPATH": str(FAULTS), "FAULTS": json.dumps(faults)}
         needs_vllm = "--backend=vllm" in flags or "VLLM_USE_FAKE_HPU" in environment
-        python = VLLM_VENV / "bin/python" if needs_vllm else PYTHON
+        python = VLLM_VENV / "bin/python" if needs_vllm else python
         command = [python, "-m", "octavo", "serve", self.name, f"--port={self.port}"]
         with log_file.open("w") as log:
             self.process = subprocess.Popen(

@@ -137,7 +137,8 @@ def plan_resources(
     block_count = own_bytes // served.block_bytes
     capacity = block_count // len(served.groups) * served.block_tokens
     origin = "from --kv-cache-size" if settings.kv_cache_size else f"chosen to fit {memory}"
-    nodes = f"; {host.numa_nodes} NUMA node{'s: run a replica on each' * (host.numa_nodes > 1)}"
+    count = len(host.own_nodes)
+    nodes = f"; {count} NUMA node{'s: a replica on each would be faster' * (count > 1)}"
     cores = "from --threads" if settings.threads else host.cores_reason
     windows = "" if set(served.groups) == {Full()} else ", or more as they leave windows"
     reasons = {
@@ -154,8 +155,6 @@ def plan_resources(
             f"{running} of the cache for each running request, "
             f"and {size_text(served.state_bytes)} for each snapshot of a prefix"
         )
-    if host.has_amx:
-        reasons["AMX"] = "this CPU has it; the openvino and vllm back ends use it, and cpu does not"
     least_cache = size or max(2 * context_bytes(1), context_bytes(settings.max_model_len or 1))
     needs = MemoryNeeds(weight_bytes, working_bytes, least_cache, has_elastic_cache=not size)
     return Resources(block_count, max_model_len, cache_bytes - own_bytes, needs, reasons)

@@ -1,6 +1,7 @@
 """The cores and memory that this process may use, which in a container are not the machine's."""
 
 import os
+import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +15,12 @@ class Host:
     cores_reason: str
     memory_bytes: int
     memory_reason: str
-    numa_nodes: int
-    has_amx: bool = False
+    numa_nodes: int  # of the machine
+    own_nodes: tuple[int, ...] = (0,)  # those that have cores which this process may use
 
 
 def inspect_host(root: Path = Path("/"), budget_bytes: int | None = None) -> Host:
-    cores = [(_physical_cores(root), "physical cores that this process may use")]
+    cores = [_physical_cores(root)]
     machine = psutil.virtual_memory()
     memory = (
         [(int(budget_bytes), "the memory budget"), (machine.total, "all that the machine has")]
@@ -36,17 +37,29 @@ def inspect_host(root: Path = Path("/"), budget_bytes: int | None = None) -> Hos
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
         if limit.isdigit():
             memory.append((int(limit), "the container's memory limit"))
-    nodes = len(list(root.glob("sys/devices/system/node/node[0-9]*")))
-    has_amx = "amx_tile" in _read(root / "proc/cpuinfo")
-    return Host(*min(cores), *min(memory), numa_nodes=max(1, nodes), has_amx=has_amx)
+    nodes = list(root.glob("sys/devices/system/node/node[0-9]*"))
+    own = [x.name for x in nodes if _cpu_list(x / "cpulist") & os.sched_getaffinity(0)]
+    numbers = tuple(sorted(int(name.removeprefix("node")) for name in own))
+    return Host(*min(cores), *min(memory), max(1, len(nodes)), numbers or (0,))
 
 
-def _physical_cores(root: Path) -> int:
-    """A core's second hardware thread adds nothing to kernels that already fill its units."""
-    if not hasattr(os, "sched_getaffinity"):
-        return psutil.cpu_count(logical=False) or 1
+def _physical_cores(root: Path) -> tuple[int, str]:
+    """A core's second hardware thread adds nothing to kernels that already fill its units. An
+    efficiency core would keep the others waiting for its last task in every op."""
+    if psutil.MACOS:
+        count = subprocess.check_output(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"])
+        return int(count), "performance cores"
+    allowed = os.sched_getaffinity(0)
+    fastest = allowed & _cpu_list(root / "sys/devices/cpu_core/cpus")  # on Intel's hybrid CPUs
     siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    return len({_read(root / siblings.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+    cores = {_read(root / siblings.format(cpu)) or cpu for cpu in fastest or allowed}
+    return len(cores), f"{'performance' if fastest else 'physical'} cores that this process may use"
+
+
+def _cpu_list(file: Path) -> set[int]:
+    """Such as 0-3,8."""
+    ranges = [part.split("-") for part in _read(file).split(",") if part]
+    return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

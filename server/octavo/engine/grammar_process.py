@@ -76,7 +76,13 @@ def _limit(kind: int, most: int) -> None:
 
 
 def _peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
+
+
+def _data_bytes() -> int:
+    """What RLIMIT_DATA counts."""
+    memory = psutil.Process().memory_info()
+    return int(memory.data if psutil.LINUX else memory.vms)
 
 
 def _cause(error: str) -> str:
@@ -102,7 +108,7 @@ def _follow(connection: Connection, tokenizer: Callable[[], LLTokenizer]) -> Non
     constraint, allowance = msgspec.msgpack.decode(
         connection.recv_bytes(), type=tuple[Constraint, Allowance]
     )
-    inherited_data, inherited_peak = psutil.Process().memory_info().data, _peak_bytes()
+    inherited_data, inherited_peak = _data_bytes(), _peak_bytes()
 
     def reply(results: list[Result]) -> None:
         added = _peak_bytes() - inherited_peak

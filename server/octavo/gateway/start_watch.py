@@ -42,8 +42,10 @@ def _work_done_s(group: int) -> dict[int, float]:
     work_s = {}
     for process in processes_in(group):
         with contextlib.suppress(psutil.Error):
-            cpu, io = process.cpu_times(), process.io_counters()
-            moved = io.read_chars + io.write_chars + io.read_bytes  # the last has mapped files
+            cpu, moved = process.cpu_times(), 0
+            if psutil.LINUX:  # macOS does not count a process's I/O
+                io = process.io_counters()
+                moved = io.read_chars + io.write_chars + io.read_bytes  # the last has mapped files
             work_s[process.pid] = (cpu.user + cpu.system) / _LEAST_CPU_S + moved / _LEAST_BYTES
     return work_s
 

@@ -234,6 +234,11 @@ class ModelSpec:
         return self.embedding.inputs
 
     @property
+    def is_tied(self) -> bool:
+        """By the config. A checkpoint may still hold a head apart from its embedding table."""
+        return self.embedding.otherwise is not None
+
+    @property
     def stages(self) -> tuple[Layer, ...]:
         """The layers, and then the head as one more."""
         return *self.layers, (self.head,)

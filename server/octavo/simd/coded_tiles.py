@@ -2,8 +2,8 @@
 
 A weight is level * scale + offset. A code of up to four bits indexes a table of int8 levels, and a
 wider one is its level plus half the number of codes. A column has a scale, and perhaps an offset,
-for each span of 64, 32 or 16 inputs. Scales are integers, which the CPUs without VNNI apply for
-nothing as they widen their sums. Those with it get the same bits from one rounded multiplication.
+for each span of 64, 32 or 16 inputs. Scales are integers, which CPUs without `byte_dot` apply for
+nothing as they widen their sums. The others get the same bits from one rounded multiplication.
 
 A strip's 16 steps are stored as planes, one for each power of two in the codes' width, from their
 low bits up. A plane of n bits is 2n lines, and step s is at bit n * (s // 2n) of line s % 2n.
@@ -19,6 +19,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from octavo.simd.instructions import INSTRUCTIONS
 from octavo.simd.llvm import (
     F32,
     I8,
@@ -35,19 +36,18 @@ from octavo.simd.llvm import (
     primitive,
     read,
     shuffle,
+    stack_room,
     viewed,
     write,
 )
 from octavo.simd.memory import LINE_BYTES
-from octavo.simd.minifloats import look_up_bytes
+from octavo.simd.portable import FLOATS, SHORTS, WORDS
 from octavo.simd.target import TARGET
 from octavo.simd.tiles import (
     STRIPS,
     Int8Product,
-    broadcast,
     emit_correction,
     emit_product,
-    multiply_short_pairs,
 )
 from octavo.simd.vector import LANES, vector
 
@@ -61,8 +61,6 @@ WIDE_STRIP_BYTES = STEPS * LINE_BYTES
 _SCALES = STRIPS * WIDE_STRIP_BYTES
 _OFFSETS = _SCALES + LINE_BYTES
 
-_SHORTS = ir.VectorType(I16, TARGET.register_bytes // 2)
-_WORDS, _FLOATS = ir.VectorType(I32, TARGET.lanes), ir.VectorType(F32, TARGET.lanes)
 _REGISTERS = LINE_BYTES // TARGET.register_bytes  # in a line
 
 
@@ -73,10 +71,7 @@ def planes(bits: int) -> list[int]:
 @primitive(address)
 def wide_panel(b: Builder) -> Value:
     """Room for one, on the stack."""
-    room = cgutils.alloca_once(b, ir.ArrayType(I8, 2 * _SCALES))
-    room.align = LINE_BYTES
-    # Through empty assembly: if LLVM can see where it points, compiling takes seven times as long.
-    return b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [b.ptrtoint(room, I64)], False)
+    return stack_room(b, 2 * _SCALES)
 
 
 def _widen_columns(
@@ -86,14 +81,14 @@ def _widen_columns(
     for column in range(0, LANES, TARGET.lanes):
         x = read(b, ir.VectorType(kind, TARGET.lanes), source, column * kind.width // 8)
         strip, within = divmod(4 * column, LINE_BYTES)
-        write(b, convert(b.sext(x, _WORDS)), target, strip * WIDE_STRIP_BYTES + within)
+        write(b, convert(b.sext(x, WORDS)), target, strip * WIDE_STRIP_BYTES + within)
 
 
 def _as_scales(b: Builder, x: Value) -> Value:
     """Floats, or else 16 bits in both halves of a word."""
-    if TARGET.vnni:
-        return b.sitofp(x, _FLOATS)
-    return shuffle(b, viewed(b, x, I16), [n & ~1 for n in range(_SHORTS.count)])
+    if TARGET.byte_dot:
+        return b.sitofp(x, FLOATS)
+    return shuffle(b, viewed(b, x, I16), [n & ~1 for n in range(SHORTS.count)])
 
 
 @primitive(types.void, address, address)
@@ -115,7 +110,7 @@ def widen_short_scales(b: Builder, span: Value, source: Value) -> None:
 
 @primitive(types.void, address, address)
 def widen_offsets(b: Builder, span: Value, source: Value) -> None:
-    _widen_columns(b, b.add(span, I64(_OFFSETS)), source, I16, lambda x: b.sitofp(x, _FLOATS))
+    _widen_columns(b, b.add(span, I64(_OFFSETS)), source, I16, lambda x: b.sitofp(x, FLOATS))
 
 
 class NarrowProduct(Int8Product):
@@ -124,10 +119,10 @@ class NarrowProduct(Int8Product):
     level_limit = 33  # 32 of these have a norm of `weight_norm_limit`
 
     def totals(self, b: Builder, sums: Value, columns: Value) -> Value:
-        if TARGET.vnni:
-            return b.fmul(b.sitofp(sums, _FLOATS), read(b, _FLOATS, columns, _SCALES))
-        totals = multiply_short_pairs(b, sums, read(b, _SHORTS, columns, _SCALES))
-        return b.sitofp(totals, _FLOATS)
+        if TARGET.byte_dot:
+            return b.fmul(b.sitofp(sums, FLOATS), read(b, FLOATS, columns, _SCALES))
+        totals = INSTRUCTIONS.multiply_short_pairs(b, sums, read(b, SHORTS, columns, _SCALES))
+        return b.sitofp(totals, FLOATS)
 
 
 class SpanProduct(NarrowProduct):
@@ -139,7 +134,7 @@ class SpanProduct(NarrowProduct):
     So 16-bit sums hold any levels over 16 inputs, and those up to `level_limit` over 32.
     """
 
-    operand_bytes = 128
+    operand_bytes, suits_amx = 128, False
     size_limit, level_limit = 251, 64  # the first is before rounding
 
     def __init__(self, inputs: int, has_offsets: bool) -> None:
@@ -152,8 +147,8 @@ class SpanProduct(NarrowProduct):
         result = super().finish(b, sums, operand, before, columns)
         if not self._has_offsets:
             return result
-        total = viewed(b, broadcast(b, operand, self.total_offset), F32)
-        return multiply_add(b, read(b, _FLOATS, columns, _OFFSETS), total, result)
+        total = viewed(b, INSTRUCTIONS.broadcast(b, operand, self.total_offset), F32)
+        return multiply_add(b, read(b, FLOATS, columns, _OFFSETS), total, result)
 
 
 @primitive(types.void, address, vector, vector)
@@ -196,7 +191,7 @@ def _each_register(b: Builder) -> Iterator[_Register]:
 
 def _emit_levels(b: Builder, bits: int, source: Value, table: Value) -> Iterator[Value]:
     """A register of the int8 panel, for each step."""
-    lines = [read(b, _SHORTS, source, n * LINE_BYTES) for n in range(2 * bits)]
+    lines = [read(b, SHORTS, source, n * LINE_BYTES) for n in range(2 * bits)]
 
     def field(line: int, first: int, size: int, low: int = 0) -> Value:
         """So many bits of each byte, moved from `first` up to `low` up."""
@@ -218,8 +213,10 @@ def _emit_levels(b: Builder, bits: int, source: Value, table: Value) -> Iterator
             half, first = divmod(place * extra, 4)
             parts = [(n >> first) % 2**extra * 2**size + 128 - 2 ** (bits - 1) for n in range(16)]
             entries = codes.type(parts * (TARGET.register_bytes // 16))
-            codes = b.add(codes, look_up_bytes(b, entries, field(2 * size + line, 4 * half, 4)))
-        yield look_up_bytes(b, table, codes) if bits <= TABLE_BITS else codes
+            codes = b.add(
+                codes, INSTRUCTIONS.look_up_bytes(b, entries, field(2 * size + line, 4 * half, 4))
+            )
+        yield INSTRUCTIONS.look_up_bytes(b, table, codes) if bits <= TABLE_BITS else codes
 
 
 def _table(b: Builder, levels: Value) -> Value:
@@ -268,7 +265,7 @@ class _Multiplication:
                 b.store(total, cell)
         target = register.at(b, [self.sums, I64(LINE_BYTES)])
         for product in _cases(b, self.kind, self.products):
-            result = read(b, _FLOATS, target)
+            result = read(b, FLOATS, target)
             for step in range(0, STEPS, product.steps):
                 own = map(b.load, quarters[step // 4 :][: product.steps // 4])
                 inputs = b.add(self.operands, I64(4 * step))

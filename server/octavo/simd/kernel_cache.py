@@ -17,6 +17,7 @@ import xxhash
 
 from octavo.diagnostics.errors import OctavoError
 from octavo.diagnostics.logs import progress
+from octavo.simd.amx_check import check_amx
 from octavo.simd.checks import Check, Outcome
 from octavo.simd.code_files import read_checked, source_digest, write_checked
 from octavo.simd.compiler import MachineCode
@@ -32,13 +33,13 @@ def load_kernels(cache_dir: Path, checks: Sequence[Check]) -> Kernels:
     """The entries that `checks` use, for the fastest instruction set that passes them all."""
     for instruction_set in SUPPORTED:
         code: dict[str, MachineCode] = {}
-        for check in checks:
+        for check in _with_own(instruction_set, checks):
             file = _outcome_file(cache_dir, instruction_set, check)
             if not (outcome := read_checked(file, Outcome)):
                 write_checked(file, outcome := _run(check, instruction_set, file.parent))
             if outcome.problem:
                 log.warning(
-                    "The %s kernels are miscompiled on this CPU (%s), so simpler ones are used",
+                    "The %s kernels failed their check on this CPU (%s), so simpler ones are used",
                     instruction_set.name,
                     outcome.problem,
                 )
@@ -54,10 +55,15 @@ def load_kernels(cache_dir: Path, checks: Sequence[Check]) -> Kernels:
 def expected_instruction_set(cache_dir: Path, checks: Sequence[Check]) -> InstructionSet:
     """What `load_kernels` will try first, by what is known already. It compiles nothing."""
     for candidate in SUPPORTED:
-        outcomes = (read_checked(_outcome_file(cache_dir, candidate, c), Outcome) for c in checks)
+        files = (_outcome_file(cache_dir, candidate, c) for c in _with_own(candidate, checks))
+        outcomes = (read_checked(file, Outcome) for file in files)
         if not any(outcome and outcome.problem for outcome in outcomes):
             break
     return candidate
+
+
+def _with_own(instruction_set: InstructionSet, checks: Sequence[Check]) -> Sequence[Check]:
+    return [check_amx, *checks] if instruction_set.amx else checks
 
 
 def _outcome_file(cache_dir: Path, instruction_set: InstructionSet, check: Check) -> Path:
@@ -68,8 +74,10 @@ def _outcome_file(cache_dir: Path, instruction_set: InstructionSet, check: Check
 
 def _run(check: Check, instruction_set: InstructionSet, folder: Path) -> Outcome:
     command = [sys.executable, "-P", "-c", "from octavo.simd.checks import main; main()"]
-    # A fallback also drops the tuning for this CPU, which is the likelier culprit.
-    chosen = {} if instruction_set == TARGET else instruction_set.numba_settings
+    # A fallback also drops the tuning for this CPU, which is the likelier culprit. On Arm, LLVM
+    # must be told of the features.
+    is_tuned = instruction_set == TARGET and TARGET.family != "arm"
+    chosen = {} if is_tuned else instruction_set.numba_settings
     subject = check.__name__.removeprefix("check_")
     with progress(f"Compiling and checking the {subject} kernels", 1):
         done = subprocess.run(

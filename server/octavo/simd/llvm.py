@@ -90,6 +90,19 @@ def multiply_add(b: Builder, x: Value, y: Value, z: Value) -> Value:
     return call(b, f"llvm.fmuladd.v{x.type.count}f32", x.type, x, y, z)
 
 
+def opaque(b: Builder, x: Value, register: str = "r") -> Value:
+    """The same value, through empty assembly, so that LLVM cannot tell where it came from."""
+    empty = ir.InlineAsm(ir.FunctionType(x.type, [x.type]), "", f"={register},0")
+    return b.call(empty, [x], attrs=("readnone", "nounwind"))  # so that equal ones merge
+
+
+def stack_room(b: Builder, size: int) -> Value:
+    """Its address. If LLVM can see where that points, compiling takes seven times as long."""
+    room = cgutils.alloca_once(b, ir.ArrayType(I8, size))
+    room.align = 64
+    return opaque(b, b.ptrtoint(room, I64))
+
+
 def emit_prefetch(b: Builder, base: Value, offset: int = 0) -> None:
     reading, into_second_level, data = I32(0), I32(2), I32(1)
     line = _pointer(b, I8, base, offset)

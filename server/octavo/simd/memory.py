@@ -1,4 +1,4 @@
-"""Addresses, scalars at addresses, prefetching and atomic counters."""
+"""Addresses, scalars at addresses, prefetching, and what threads need to work together."""
 
 import contextlib
 import mmap
@@ -11,6 +11,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from octavo.simd.compiler import inline
+from octavo.simd.instructions import INSTRUCTIONS
 from octavo.simd.llvm import (
     F32,
     I8,
@@ -25,7 +26,6 @@ from octavo.simd.llvm import (
     read,
     write,
 )
-from octavo.simd.target import TARGET
 
 LINE_BYTES = 64
 
@@ -102,8 +102,7 @@ def observe(b: Builder, counter: Value) -> Value:
 
 @primitive(types.void)
 def spin(b: Builder) -> None:
-    if TARGET.x86:
-        call(b, "llvm.x86.sse2.pause", ir.VoidType())
+    INSTRUCTIONS.pause(b)
 
 
 @primitive(types.void)
@@ -114,3 +113,13 @@ def offer_core(b: Builder) -> None:
 @primitive(types.void, types.int32)
 def sleep(b: Builder, microseconds: Value) -> None:
     call(b, "usleep", I32, microseconds)
+
+
+@primitive(types.void, types.int32, address)
+def send_word(b: Builder, pipe: Value, source: Value) -> None:
+    call(b, "write", I64, pipe, b.inttoptr(source, I8.as_pointer()), I64(8))
+
+
+@primitive(types.int64, types.int32, address)
+def receive_word(b: Builder, pipe: Value, target: Value) -> Value:
+    return call(b, "read", I64, pipe, b.inttoptr(target, I8.as_pointer()), I64(8))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from llvmlite import ir
 from numba import types
 
+from octavo.simd.instructions import INSTRUCTIONS
 from octavo.simd.llvm import (
     F32,
     I8,
@@ -15,15 +16,16 @@ from octavo.simd.llvm import (
     Primitive,
     Value,
     address,
-    call,
     filled,
     primitive,
     read,
     viewed,
     write,
 )
+from octavo.simd.portable import SHORTS
 from octavo.simd.target import TARGET
 from octavo.simd.vector import LANES, emit_absolute, emit_minimum, vector
+from octavo.simd.x86 import multiply_byte_pairs
 
 
 @dataclass(frozen=True)
@@ -90,14 +92,13 @@ def e4m3_error(b: Builder, x: Value) -> Value:
 # Widening reads a line of 64 bytes, and writes its even bytes as 32 16-bit values at `target`
 # and its odd bytes at `target + ODD_OFFSET`: two successive steps of a panel's strip.
 ODD_OFFSET = 64
-_REGISTER = ir.VectorType(I16, TARGET.register_bytes // 2)
 
 
 def _widener(split: Callable[..., tuple[Value, Value]], planes: int = 1) -> Primitive:
     @primitive(types.void, address, address)
     def widen(b: Builder, target: Value, source: Value) -> None:
         for offset in range(0, 64, TARGET.register_bytes):
-            lines = [read(b, _REGISTER, source, 64 * plane + offset) for plane in range(planes)]
+            lines = [read(b, SHORTS, source, 64 * plane + offset) for plane in range(planes)]
             even, odd = split(b, *lines)
             write(b, even, target, offset)
             write(b, odd, target, offset + ODD_OFFSET)
@@ -111,14 +112,15 @@ def _split_int8(b: Builder, x: Value) -> tuple[Value, Value]:
 
 def _split_e4m3(b: Builder, x: Value) -> tuple[Value, Value]:
     """To integers, in steps of E4M3_STEP."""
-    if not TARGET.x86:
+    if TARGET.family != "x86":
         even, odd = (_e4m3_by_shifting(b, codes) for codes in _split_int8(b, x))
         return even, odd
 
     # A value is the product of two table entries, one for each half of its byte.
     def look_up(table: list[int], nibbles: Value) -> Value:
         index = viewed(b, b.and_(nibbles, filled(x, 0x0F0F)), I8)
-        return look_up_bytes(b, index.type(table * (TARGET.register_bytes // 16)), index)
+        entries = index.type(table * (TARGET.register_bytes // 16))
+        return INSTRUCTIONS.look_up_bytes(b, entries, index)
 
     low = viewed(b, look_up([8 + n % 8 << n // 8 for n in range(16)], x), I16)
     powers = [0, 0, 0, 0, 1, 4, 16, 64]
@@ -127,24 +129,6 @@ def _split_e4m3(b: Builder, x: Value) -> tuple[Value, Value]:
         multiply_byte_pairs(b, b.and_(low, filled(x, mask)), high) for mask in (0x00FF, 0xFF00)
     )
     return even, odd
-
-
-def look_up_bytes(b: Builder, table: Value, indices: Value) -> Value:
-    """x86's PSHUFB, for indices under 16. The table repeats to fill a register."""
-    if TARGET.x86:
-        name = "avx512.pshuf.b.512" if TARGET.lanes == 16 else "avx2.pshuf.b"
-        return call(b, f"llvm.x86.{name}", indices.type, table, indices)
-    result = indices.type(None)
-    for lane in map(I32, range(indices.type.count)):
-        entry = b.extract_element(table, b.extract_element(indices, lane))
-        result = b.insert_element(result, entry, lane)
-    return result
-
-
-def multiply_byte_pairs(b: Builder, unsigned: Value, signed: Value) -> Value:
-    """x86's PMADDUBSW: neighbouring byte products, summed into 16 bits with saturation."""
-    name = "avx512.pmaddubs.w.512" if TARGET.lanes == 16 else "avx2.pmadd.ub.sw"
-    return call(b, f"llvm.x86.{name}", _REGISTER, viewed(b, unsigned, I8), viewed(b, signed, I8))
 
 
 def _e4m3_by_shifting(b: Builder, codes: Value) -> Value:

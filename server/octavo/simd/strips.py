@@ -3,12 +3,10 @@
 Short texts and narrow heads would leave most of a whole panel empty.
 """
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from octavo.simd.llvm import (
-    F32,
     I32,
     I64,
     Builder,
@@ -21,6 +19,7 @@ from octavo.simd.llvm import (
     write,
 )
 from octavo.simd.memory import LINE_BYTES
+from octavo.simd.portable import FLOATS
 from octavo.simd.target import TARGET
 from octavo.simd.tiles import WHOLE_TILES, Int16Product
 from octavo.simd.vector import VECTOR_BYTES, vector
@@ -28,7 +27,6 @@ from octavo.simd.vector import VECTOR_BYTES, vector
 _PRODUCT = Int16Product()
 _OFFSETS = range(0, LINE_BYTES, TARGET.register_bytes)  # of a line's registers
 _TALL = min(WHOLE_TILES, TARGET.tile[0] * TARGET.tile[1] // len(_OFFSETS))
-_FLOATS = ir.VectorType(F32, TARGET.lanes)
 _count = types.int64
 
 
@@ -62,7 +60,7 @@ def multiply_strip(
         for row, operand in enumerate(own):
             places = [row * VECTOR_BYTES + offset for offset in _OFFSETS]
             results = [
-                _PRODUCT.finish(b, b.load(cell), operand, read(b, _FLOATS, target, place))
+                _PRODUCT.finish(b, b.load(cell), operand, read(b, FLOATS, target, place))
                 for cell, place in zip(cells[row], places, strict=True)
             ]
             for result, place in zip(results, places, strict=True):

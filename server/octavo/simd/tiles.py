@@ -15,6 +15,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from octavo.simd import amx
+from octavo.simd.instructions import INSTRUCTIONS
 from octavo.simd.llvm import (
     F32,
     I16,
@@ -24,45 +26,28 @@ from octavo.simd.llvm import (
     Primitive,
     Value,
     address,
-    call,
     emit_prefetch,
     filled,
     multiply_add,
     primitive,
     read,
-    spread,
+    stack_room,
     viewed,
     write,
 )
 from octavo.simd.memory import LINE_BYTES
-from octavo.simd.minifloats import multiply_byte_pairs
+from octavo.simd.portable import FLOATS, SHORTS, WORDS
 from octavo.simd.target import TARGET
 from octavo.simd.vector import VECTOR_BYTES
+from octavo.simd.x86 import add_bfloat16_products
 
 STRIPS = 4
 WHOLE_TILES = 12  # a number of rows that leaves no part of a tile, on any CPU
+MOST_ROWS_WITHOUT_AMX = 8  # for more, its 16 rows take less time than VNNI's own
 
 Place = tuple[int, int]  # of a panel: its address, and the distance between its strips
 
-_WORDS, _FLOATS = ir.VectorType(I32, TARGET.lanes), ir.VectorType(F32, TARGET.lanes)
-
-
-def broadcast(b: Builder, base: Value, offset: int = 0) -> Value:
-    return viewed(b, spread(b, read(b, F32, base, offset), TARGET.lanes), I32)
-
-
-def _fused_dot(b: Builder, instruction: str, sums: Value, x: Value, y: Value) -> Value:
-    return call(b, f"llvm.x86.{instruction}.{8 * TARGET.register_bytes}", sums.type, sums, x, y)
-
-
-def multiply_short_pairs(b: Builder, x: Value, y: Value) -> Value:
-    """x86's PMADDWD: neighbouring 16-bit products, summed into 32 bits."""
-    if TARGET.x86:
-        name = "avx512.pmaddw.d.512" if TARGET.lanes == 16 else "avx2.pmadd.wd"
-        return call(b, f"llvm.x86.{name}", _WORDS, viewed(b, x, I16), viewed(b, y, I16))
-    x, y, half = viewed(b, x, I32), viewed(b, y, I32), _WORDS([16] * TARGET.lanes)
-    low = b.mul(b.ashr(b.shl(x, half), half), b.ashr(b.shl(y, half), half))
-    return b.add(low, b.mul(b.ashr(x, half), b.ashr(y, half)))
+_broadcast = INSTRUCTIONS.broadcast
 
 
 class Product(ABC):
@@ -71,6 +56,7 @@ class Product(ABC):
     steps: int
     operand_bytes: int
     operand_step_bytes = 4
+    suits_amx = False
     sums_type: ir.VectorType  # they start at zero, which costs a CPU nothing
 
     @abstractmethod
@@ -87,45 +73,41 @@ class Product(ABC):
 class Int8Product(Product):
     """Panels hold weights plus 128. Operands end with a float32 scale and a correction.
 
-    Without VNNI, the products of each half of the inputs (see `half_totals`) are summed in 16 bits,
-    which is nearly twice as fast as widening each pair. That is exact because the quantizers keep
-    to the limits below: pairs cannot saturate, and by Cauchy-Schwarz a half's sum fits.
+    Without `byte_dot`, the products of each half of the inputs (see `half_totals`) are summed in 16
+    bits, which is nearly twice as fast as widening each pair. That is exact because the quantizers
+    keep to the limits below: pairs cannot saturate, and by Cauchy-Schwarz a half's sum fits.
     """
 
-    steps, operand_bytes = 16, 72
+    steps, operand_bytes, suits_amx = 16, 72, True
     scale_offset, correction_offset = 64, 68
-    sums_type = _WORDS if TARGET.vnni else ir.VectorType(I16, 2 * TARGET.lanes)
+    sums_type = WORDS if TARGET.byte_dot else SHORTS
     # Before rounding, which adds at most 1 to a pair and sqrt(32) / 2 to a half's norm.
     pair_limit, input_norm_limit, weight_norm_limit = 127, 169, 187
 
     def accumulate(self, b: Builder, sums: Value, inputs: Value, columns: Value) -> Value:
-        row = broadcast(b, inputs)
-        if TARGET.vnni:
-            return _fused_dot(b, "avx512.vpdpbusd", sums, columns, row)
-        if TARGET.x86:
-            return b.add(sums, multiply_byte_pairs(b, columns, row))
-        row, columns, byte = viewed(b, row, I16), viewed(b, columns, I16), filled(sums, 8)
-        even = b.mul(b.ashr(b.shl(row, byte), byte), b.and_(columns, filled(sums, 255)))
-        return b.add(sums, b.add(even, b.mul(b.ashr(row, byte), b.lshr(columns, byte))))
+        return INSTRUCTIONS.add_byte_products(b, sums, columns, _broadcast(b, inputs))
 
     def finish(
         self, b: Builder, sums: Value, operand: Value, before: Value, columns: Value = None
     ) -> Value:
-        correction = broadcast(b, operand, self.correction_offset)
+        correction = _broadcast(b, operand, self.correction_offset)
         sums = b.add(sums, viewed(b, correction, self.sums_type.element))
-        scale = broadcast(b, operand, self.scale_offset)
+        scale = _broadcast(b, operand, self.scale_offset)
         return _add_scaled(b, self.totals(b, sums, columns), scale, before)
 
     def totals(self, b: Builder, sums: Value, columns: Value) -> Value:
-        whole = sums if TARGET.vnni else multiply_short_pairs(b, sums, filled(sums, 1))
-        return b.sitofp(whole, _FLOATS)
+        if not TARGET.byte_dot:
+            sums = INSTRUCTIONS.multiply_short_pairs(b, sums, filled(sums, 1))
+        return b.sitofp(sums, FLOATS)
 
 
 def emit_correction(b: Builder, target: Value, first: Value, second: Value) -> None:
     """From the totals of an int8 operand's halves: minus what the weights' offset will add."""
-    totals = [b.add(first, second)] if TARGET.vnni else [b.trunc(n, I16) for n in (first, second)]
+    totals = (
+        [b.add(first, second)] if TARGET.byte_dot else [b.trunc(n, I16) for n in (first, second)]
+    )
     for half, total in enumerate(totals):
-        write(b, b.mul(total, total.type(-128)), target, 2 * half)
+        write(b, b.mul(total, total.type(-INSTRUCTIONS.byte_offset)), target, 2 * half)
 
 
 @primitive(types.void, address, types.int32, types.int32)
@@ -139,18 +121,16 @@ class Int16Product(Product):
     steps, operand_bytes = 32, 160
     scale_offset = 128
     input_limit = 16383  # so that 64 products fit in 32 bits
-    sums_type = _WORDS
+    sums_type = WORDS
 
     def accumulate(self, b: Builder, sums: Value, inputs: Value, columns: Value) -> Value:
-        if TARGET.vnni:
-            return _fused_dot(b, "avx512.vpdpwssd", sums, columns, broadcast(b, inputs))
-        return b.add(sums, multiply_short_pairs(b, columns, broadcast(b, inputs)))
+        return INSTRUCTIONS.add_short_products(b, sums, columns, _broadcast(b, inputs))
 
     def finish(
         self, b: Builder, sums: Value, operand: Value, before: Value, columns: Value = None
     ) -> Value:
-        scale = broadcast(b, operand, self.scale_offset)
-        return _add_scaled(b, b.sitofp(sums, _FLOATS), scale, before)
+        scale = _broadcast(b, operand, self.scale_offset)
+        return _add_scaled(b, b.sitofp(sums, FLOATS), scale, before)
 
 
 class Bfloat16Product(Product):
@@ -159,14 +139,14 @@ class Bfloat16Product(Product):
     steps = 32
     operand_step_bytes = 4 if TARGET.bfloat16 else 8
     operand_bytes = steps * operand_step_bytes
-    sums_type = _FLOATS
+    sums_type = FLOATS
 
     def accumulate(self, b: Builder, sums: Value, inputs: Value, columns: Value) -> Value:
         if TARGET.bfloat16:
-            return _fused_dot(b, "avx512bf16.dpbf16ps", sums, columns, broadcast(b, inputs))
+            return add_bfloat16_products(b, sums, columns, _broadcast(b, inputs))
         halves = b.shl(columns, filled(columns, 16)), b.and_(columns, filled(columns, -1 << 16))
         for index, half in enumerate(halves):
-            row = broadcast(b, inputs, 4 * index)
+            row = _broadcast(b, inputs, 4 * index)
             sums = multiply_add(b, viewed(b, row, F32), viewed(b, half, F32), sums)
         return sums
 
@@ -219,7 +199,7 @@ def _emit_tile(
                 emit_prefetch(b, later.line(b, strip, step.index))
                 line = panel.line(b, strip, step.index)
                 columns += [
-                    read(b, _WORDS, line, n * TARGET.register_bytes) for n in range(per_strip)
+                    read(b, WORDS, line, n * TARGET.register_bytes) for n in range(per_strip)
                 ]
             for operand, row_cells in zip(row_operands, cells, strict=True):
                 inputs = _advance(b, operand, step.index, product.operand_step_bytes)
@@ -232,14 +212,27 @@ def _emit_tile(
             for n in range(per_strip)
         ]
         for row, operand in enumerate(row_operands):
-            offsets = range(row * VECTOR_BYTES, (row + 1) * VECTOR_BYTES, TARGET.register_bytes)
-            results = [
-                product.finish(b, b.load(cell), operand, read(b, _FLOATS, target, offset), top)
-                for cell, top, offset in zip(cells[row], tops, offsets, strict=False)
-            ]
-            # Stored last, or the operand's scale would be read again after each store.
-            for result, offset in zip(results, offsets, strict=False):
-                write(b, result, target, offset)
+            own = b.add(target, I64(row * VECTOR_BYTES))
+            _finish_row(b, product, [b.load(cell) for cell in cells[row]], operand, own, tops)
+
+
+def _finish_row(
+    b: Builder,
+    product: Product,
+    totals: list[Value],
+    operand: Value,
+    target: Value,
+    tops: list[Value],
+) -> None:
+    """Adds registers of totals to those at `target`. `tops` are their columns' first steps."""
+    size = TARGET.register_bytes
+    results = [
+        product.finish(b, total, operand, read(b, FLOATS, target, n * size), top)
+        for n, (total, top) in enumerate(zip(totals, tops, strict=True))
+    ]
+    # Stored last, or the operand's scale would be read again after each store.
+    for n, result in enumerate(results):
+        write(b, result, target, n * size)
 
 
 def emit_product(
@@ -254,8 +247,66 @@ def emit_product(
 ) -> None:
     """`panel` is an address and the distance between strips. So is `later`: `size` bytes of each
     of its strips are prefetched, evenly, so that memory and arithmetic overlap."""
+    given = b, product, sums, operands, rows, _Strips._make([*panel, I64(LINE_BYTES)]), later, size
+    if not (TARGET.amx and product.suits_amx):
+        _emit_in_registers(*given)
+        return
+    with b.if_else(b.icmp_unsigned(">", rows, I64(MOST_ROWS_WITHOUT_AMX))) as (many, few):
+        with many:
+            _emit_in_amx(*given)
+        with few:
+            _emit_in_registers(*given)
+
+
+def _emit_in_amx(
+    b: Builder,
+    product: Product,
+    sums: Value,
+    operands: Value,
+    rows: Value,
+    strips: _Strips,
+    later: list[Value],
+    size: Value,
+) -> None:
+    """While one tile of rows is multiplied, the one before it is scaled. The last tile may read
+    operands past `rows`, and never uses them."""
+    tall, stride = I64(amx.TILE_ROWS), product.operand_bytes
+    tops = [strips.line(b, I64(strip), I64(0)) for strip in range(STRIPS)]
+    integers, ahead = stack_room(b, amx.TILE_ROWS * VECTOR_BYTES), _Strips._make([*later, I64(1)])
+    tiles = b.udiv(b.add(rows, I64(amx.TILE_ROWS - 1)), tall)
+    share = b.udiv(size, tiles)
+
+    def start(tile: Value) -> None:
+        amx.start_products(b, _advance(b, operands, b.mul(tile, tall), stride), stride, tops)
+        first = b.mul(tile, share)
+        with cgutils.for_range_slice(b, first, b.add(first, share), I64(LINE_BYTES)) as (offset, _):
+            for strip in range(STRIPS):
+                emit_prefetch(b, ahead.line(b, I64(strip), offset))
+
+    start(I64(0))
+    with cgutils.for_range_slice(b, I64(0), rows, tall) as (first, tile):
+        amx.store_products(b, integers)
+        is_last = b.icmp_unsigned(">=", b.add(first, tall), rows)
+        with b.if_then(b.not_(is_last)):
+            start(b.add(tile, I64(1)))
+        with cgutils.for_range(b, b.select(is_last, b.sub(rows, first), tall)) as row:
+            source, own = _advance(b, integers, row.index, VECTOR_BYTES), b.add(first, row.index)
+            totals = [read(b, WORDS, source, strip * LINE_BYTES) for strip in range(STRIPS)]
+            target = _advance(b, sums, own, VECTOR_BYTES)
+            _finish_row(b, product, totals, _advance(b, operands, own, stride), target, tops)
+
+
+def _emit_in_registers(
+    b: Builder,
+    product: Product,
+    sums: Value,
+    operands: Value,
+    rows: Value,
+    strips: _Strips,
+    later: list[Value],
+    size: Value,
+) -> None:
     tall = TARGET.tile[0]
-    strips = _Strips._make([*panel, I64(LINE_BYTES)])
     steps = b.mul(b.udiv(b.add(rows, I64(tall - 1)), I64(tall)), I64(product.steps))
     pace = b.zext(b.udiv(b.trunc(size, I32), b.trunc(steps, I32)), I64)
     ahead = _Strips._make([*later, pace])

@@ -150,6 +150,13 @@ def exceeds(b: Builder, x: Value, limit: Value) -> Value:
     )
 
 
+@primitive(types.int64, vector, types.float32)
+def first_lane_with(b: Builder, x: Value, number: Value) -> Value:
+    """64 if none has it."""
+    lanes = b.bitcast(b.fcmp_ordered("==", x, spread(b, number, LANES)), I64)
+    return b.cttz(lanes, ir.IntType(1)(0))
+
+
 @primitive(types.UniTuple(types.float32, 2), vector)
 def half_totals(b: Builder, x: Value) -> Value:
     """The totals of lanes 0, 1, 4, 5, ... and of lanes 2, 3, 6, 7, ..."""

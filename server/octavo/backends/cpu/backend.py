@@ -9,6 +9,7 @@ from octavo.backends.cpu.executor import CpuExecutor
 from octavo.backends.cpu.kernels.layout import IMPORTED, INT8
 from octavo.backends.cpu.kernels.pages import BLOCK_TOKENS, CACHE_FORMATS
 from octavo.backends.cpu.kernels.projection import BAND_ROWS
+from octavo.backends.cpu.numa import interleave_memory
 from octavo.backends.cpu.program import Workspace
 from octavo.backends.cpu.recipes import recipes
 from octavo.backends.cpu.weight_formats import CODE_BITS, STORED, WEIGHT_BITS, checks_with
@@ -75,6 +76,8 @@ class CpuBackend(PagedBackend):
 
     def load(self) -> Loaded:
         settings, spec = self.settings, self._spec
+        if len(self.host.own_nodes) > 1:
+            interleave_memory(self.host.own_nodes)
         kernels = load_kernels(settings.cache_dir, checks_with(spec, self._weights))
         weights, measured = open_entry(settings, self.model, spec, self._weights, self.threads)
         bf16_cache = []
@@ -118,8 +121,7 @@ class CpuBackend(PagedBackend):
     def _weight_bytes(self, weights: str) -> int:
         table, bits = self._spec.embedding, 16.0
         if weights in CODE_BITS or (weights == STORED and self._stored.method == "gguf"):
-            is_tied = table.otherwise is not None and table.otherwise.parts[0][0] == "lm_head"
-            bits = 0 if is_tied else self._bits(weights)
+            bits = 0 if self._spec.is_tied else self._bits(weights)
         return self._weight_reads(weights).total_bytes + int(
             table.outputs * table.inputs * bits / 8
         )

@@ -41,4 +41,4 @@ class CpuExecutor:
         return logits[:, : self._vocab_size]
 
     def shutdown(self) -> None:
-        self._workspace.close()
+        self._workspace.team.close()

@@ -1,6 +1,7 @@
 """Builds a model's cache entry, a layer at a time: its weights, and what the formats cost it."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -66,16 +67,11 @@ class _Preparation:
         workspace = Workspace(kernels, threads, rows)
         calibrator = LayerRunner(workspace, spec.hidden_size, calibration)
         self._evaluator = evaluator = LayerRunner(workspace, spec.hidden_size, evaluation, sampled)
+        residual, self._embedded = self._embed(calibrator, evaluator)
         self._quantizer = Quantizer(
-            spec,
-            self._checkpoint,
-            calibrator,
-            self._embed(calibrator),
-            kernels,
-            pool,
-            weights == STORED,
+            spec, self._checkpoint, calibrator, residual, kernels, pool, weights == STORED
         )
-        self._check = AccuracyCheck(spec, evaluator, self._embed(evaluator))
+        self._check = AccuracyCheck(spec, evaluator, self._embedded)
 
     def run(self) -> Measurements:
         weights, quantizer = self._weights, self._quantizer
@@ -106,8 +102,9 @@ class _Preparation:
             limits[narrow_weights] = _TOTAL_LIMIT - min(costs[narrow_cache], _CACHE_LIMIT)
         spared = self._spare({v: limit for v, limit in limits.items() if not costs[v] <= limit})
         bf16_weights, bf16_cache = spared.get(narrow_weights, []), spared.get(narrow_cache, [])
+        written = self._writer.open().stages
         for stage in bf16_weights:
-            self._writer.write(stage, self._convert(stage))
+            self._writer.write(stage, self._convert(stage, written[stage]))
 
         as_served = {name: Variant(stages, stages, name) for name in CACHE_FORMATS}
         as_served["auto"] = replace(narrow_cache.sparing(bf16_cache), weights=stages)
@@ -123,34 +120,30 @@ class _Preparation:
         kl = {name: costs[variant] for name, variant in as_served.items()}
         return Measurements(bf16_weights, narrow_cache.cache_format, bf16_cache, kl)
 
-    def _convert(self, stage: int) -> Matrices:
-        own = recipes(self._spec.stages[stage])
-        matrices = self._pool.map(lambda recipe: convert(recipe, self._checkpoint), own.values())
-        return dict(zip(own, matrices, strict=True))
+    def _convert(self, stage: int, stored: Matrices | None = None) -> Matrices:
+        """With the constants that were `stored`, since a table of them takes long to work out."""
 
-    def _convert_again(self, stage: int, stored: Matrices) -> Matrices:
-        """With the constants that were stored, since a table of them takes long to work out."""
-
-        def again(role: str, recipe: Recipe) -> Matrix:
+        def one(role: str, recipe: Recipe) -> Matrix:
+            if not stored:
+                return convert(recipe, self._checkpoint)
             matrix = convert(replace(recipe, constants=None), self._checkpoint)
             return replace(matrix, constants=stored[role].constants)
 
         own = recipes(self._spec.stages[stage])
-        return dict(zip(own, self._pool.map(again, own, own.values()), strict=True))
+        return dict(zip(own, self._pool.map(one, own, own.values()), strict=True))
 
-    def _embed(self, runner: LayerRunner) -> Array:
+    def _embed(self, *runners: LayerRunner) -> Iterator[Array]:
         spec = self._spec
         (table,) = self._checkpoint.parts(spec.embedding)
-        rows = decoded(table[runner.batch.token_ids]).astype(np.float32) * np.float32(
-            spec.embedding_scale
-        )
-        return gather(rows, padded(spec.hidden_size), 1).reshape(len(rows), -1, LANES)
+        for runner in runners:
+            rows = decoded(table[runner.batch.token_ids]) * np.float32(spec.embedding_scale)
+            yield gather(rows, padded(spec.hidden_size), 1).reshape(len(rows), -1, LANES)
 
     def _choose_widths(self, mean_bits: float) -> dict[Part, int]:
         spec, quantizer, head = self._spec, replace(self._quantizer), len(self._spec.layers)
         if mean_bits == WIDEST:
             return defaultdict(lambda: WIDEST)
-        survey = Survey(spec, self._evaluator, self._embed(self._evaluator))
+        survey = Survey(spec, self._evaluator, self._embedded)
         with progress("Finding the most sensitive matrices", head + 1) as advance:
             for stage in range(head):
                 exact = self._convert(stage)
@@ -171,6 +164,6 @@ class _Preparation:
 
             def load(stage: int) -> tuple[Matrices, Matrices]:
                 advance()
-                return self._convert_again(stage, stored[stage]), stored[stage]
+                return self._convert(stage, stored[stage]), stored[stage]
 
             return self._check.stages_to_spare(limits, load)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,9 +11,11 @@ from octavo.backends.cpu.kernels.layout import Matrix, Step
 from octavo.backends.cpu.kernels.operands import LARGEST_OPERAND_BYTES
 from octavo.backends.cpu.kernels.products import PRODUCTS
 from octavo.backends.cpu.kernels.projection import BAND_BYTES, Projection
-from octavo.backends.cpu.kernels.runner import EXTRA_COUNTERS, Op, Progress, Table, run_step
+from octavo.backends.cpu.kernels.runner import Op, Table
+from octavo.backends.cpu.team import Team
 from octavo.engine.interfaces import Batch
 from octavo.models.formats.tensors import Array
+from octavo.simd.amx import TILE_ROWS
 from octavo.simd.compiler import Entry
 from octavo.simd.linker import Kernels
 from octavo.simd.memory import LINE_BYTES, allocate
@@ -39,8 +40,7 @@ class Workspace:
         self.kernels, self.threads, self.max_rows = kernels, threads, max_rows
         self._buffers: dict[Hashable, Array] = {}
         self._unused: Array = np.empty(0, np.uint8)
-        self._run_step = kernels.bind(run_step)
-        self._helpers = ThreadPoolExecutor(max(1, threads - 1), "kernels")
+        self.team = Team(kernels, threads)
 
     def buffer(self, name: Hashable, *shape: int, dtype: npt.DTypeLike = np.float32) -> Array:
         if (key := (name, shape, np.dtype(dtype))) not in self._buffers:
@@ -52,21 +52,9 @@ class Workspace:
         return self._buffers[key]
 
     def operands(self, role: str, matrix: Matrix, copies: int = 1) -> Array:
-        """Room for a matrix's input, with so many `copies` of each row."""
-        size = matrix.groups * copies * self.max_rows * LARGEST_OPERAND_BYTES
+        """Room for a matrix's input, with so many `copies` of each row, and what AMX reads past."""
+        size = (matrix.groups * copies * self.max_rows + TILE_ROWS) * LARGEST_OPERAND_BYTES
         return self.buffer(role, size, dtype=np.uint8)
-
-    def run(self, table: Table, step: Step) -> None:
-        lines = (table.length + 1) * (EXTRA_COUNTERS + self.threads)
-        progress = Progress(np.zeros(lines * LINE_BYTES, np.uint8))
-        for struct in table, step, progress:
-            _ = struct.address  # laid out here, or threads would race to do it
-        for thread in range(1, self.threads):
-            self._helpers.submit(self._run_step, table, step, progress, thread)
-        self._run_step(table, step, progress, 0)
-
-    def close(self) -> None:
-        self._helpers.shutdown()
 
 
 class Program:
@@ -121,7 +109,7 @@ class Program:
             **(vars(batch.states) if batch.states else {}),
         )
         self._table = self._table or self._link()
-        self._workspace.run(self._table, step)
+        self._workspace.team.run(self._table, step)
 
     def _link(self) -> Table:
         ops, coming = [], _NO_MATRIX

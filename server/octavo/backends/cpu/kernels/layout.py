@@ -76,6 +76,20 @@ def ceil_divide(count: int, size: int) -> int:
 
 
 @inline
+def rows_per_task(step: Step, rows: int, most: int) -> int:
+    return max(1, min(most, ceil_divide(rows, step.threads)))
+
+
+@inline
+def even_parts(step: Step, units: int) -> int:
+    """The fewest to cut each unit of work into, so that threads idle for a fifth at most."""
+    parts = 1
+    while 5 * units * parts < 4 * step.threads * ceil_divide(units * parts, step.threads):
+        parts += 1
+    return parts
+
+
+@inline
 def row_count(step: Step, selection: int) -> int:
     return step.logit_count if selection == LOGIT_ROWS else step.rows
 

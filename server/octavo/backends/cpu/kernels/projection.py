@@ -6,6 +6,7 @@ from octavo.backends.cpu.kernels.layout import (
     Matrix,
     Step,
     ceil_divide,
+    even_parts,
     is_skipped,
     row_count,
 )
@@ -42,11 +43,9 @@ def even_band_rows(rows: int, least_bands: int) -> int:
 
 @inline
 def _band_rows(projection: Projection, step: Step) -> int:
-    # With more threads than a narrow matrix has units, its rows are shared out too.
+    # If a narrow matrix has too few units for the threads, its rows are shared out too.
     units = projection.matrix.panels // projection.width
-    return even_band_rows(
-        row_count(step, projection.selection), ceil_divide(2 * step.threads, units)
-    )
+    return even_band_rows(row_count(step, projection.selection), even_parts(step, units))
 
 
 @entry

@@ -10,7 +10,8 @@ from typing import Any
 
 from octavo.backends.cpu.kernels.layout import Matrix, Step
 from octavo.backends.cpu.kernels.operands import panel_start
-from octavo.simd.compiler import entry, inline
+from octavo.simd.amx import claim_tiles, release_tiles
+from octavo.simd.compiler import inline, kernel
 from octavo.simd.linker import call_entry
 from octavo.simd.memory import (
     LINE_BYTES,
@@ -48,50 +49,53 @@ class Table(Struct):
     length: int
 
 
-class Progress(Struct):
+class Job(Struct):
     """New for each step, so that a thread that wakes after its step has ended finds no work."""
 
+    table: Table
+    step: Step
     counters: Address  # [ops + 1, EXTRA_COUNTERS + threads] lines of zeros
 
 
-@entry
-def run_step(table: Table, step: Step, progress: Progress, thread: int) -> None:
+@kernel
+def run_step(job: Job, thread: int) -> None:
+    """Thread 0 starts the step, and returns only when it has ended."""
+    table = job.table
+    claim_tiles()
     if thread == 0:
-        _announce(table, step, progress, 0)
+        _announce(job, thread, 0)
     for index in range(table.length):
-        op, counters = table.ops[index], _counters(step, progress, index)
-        coming = op.coming
-        later = panel_start(coming, _queue_start(thread, step.threads, coming.panels))
-        tasks = _await_tasks(counters, later, _EARLY_BYTES if coming.panels else 0)
-        offer_core()  # if another program is due a turn, better now than with a task in hand
+        coming = table.ops[index].coming
+        later = panel_start(coming, _queue_start(thread, job.step.threads, coming.panels))
+        tasks = _await_tasks(_counters(job, index), later, _EARLY_BYTES if coming.panels else 0)
         if index + 1 < table.length:  # what this op or the next will wait for
             following = table.ops[index + 1].coming
             prefetch_all(following.input_scales, following.groups * VECTOR_BYTES)
-        done = 0
-        task, emptied = _claim(counters, step.threads, tasks, thread, 0)
-        while task >= 0:
-            call_entry(op.run, op.run_arguments, step, thread, task)
-            task, emptied = _claim(counters, step.threads, tasks, thread, emptied)
-            done += 1
-        if done and add_to(counters + _FINISHED * LINE_BYTES, done) + done == tasks:
-            _announce(table, step, progress, index + 1)
-    _await_tasks(_counters(step, progress, table.length), 0, 0)
-
-
-@inline
-def _counters(step: Step, progress: Progress, index: int) -> Any:
-    return progress.counters + index * (EXTRA_COUNTERS + step.threads) * LINE_BYTES
-
-
-@inline
-def _announce(table: Table, step: Step, progress: Progress, first: int) -> None:
-    """Ops from `first` on, up to one that has tasks. One past the last announces the end."""
-    for index in range(first, table.length + 1):
-        op = table.ops[index]
-        tasks = call_entry(op.plan, op.plan_arguments, step) if index < table.length else 0
-        add_to(_counters(step, progress, index) + _ANNOUNCED * LINE_BYTES, tasks + 1)
         if tasks:
+            offer_core()  # if another program is due a turn, better now than with a task in hand
+            _work_on(job, thread, index, tasks)
+    release_tiles()
+    if thread == 0:
+        _await_tasks(_counters(job, table.length), 0, 0)
+
+
+@inline
+def _counters(job: Job, index: int) -> Any:
+    return job.counters + index * (EXTRA_COUNTERS + job.step.threads) * LINE_BYTES
+
+
+@inline
+def _announce(job: Job, thread: int, first: int) -> None:
+    """Ops from `first` on, up to one with tasks to share. One past the last announces the end."""
+    for index in range(first, job.table.length + 1):
+        op = job.table.ops[index]
+        tasks = call_entry(op.plan, op.plan_arguments, job.step) if index < job.table.length else 0
+        shared = tasks if tasks > 1 else 0
+        add_to(_counters(job, index) + _ANNOUNCED * LINE_BYTES, shared + 1)
+        if shared:
             break
+        if tasks:  # sooner done than handed over
+            call_entry(op.run, op.run_arguments, job.step, thread, 0)
 
 
 @inline
@@ -117,16 +121,20 @@ def _queue_start(queue: int, queues: int, tasks: int) -> Any:
 
 
 @inline
-def _claim(counters: int, queues: int, tasks: int, thread: int, emptied: int) -> tuple[Any, Any]:
-    """A task, or -1 if none is left, and how many queues this thread has now seen empty."""
-    while emptied < queues:
-        queue = (thread + emptied) % queues
+def _work_on(job: Job, thread: int, index: int, tasks: int) -> None:
+    """Tasks are reported queue by queue, so that the next op never waits for a search."""
+    op, counters, queues = job.table.ops[index], _counters(job, index), job.step.threads
+    for turn in range(queues):
+        queue, done = (thread + turn) % queues, 0
         counter = counters + (EXTRA_COUNTERS + queue) * LINE_BYTES
         start = _queue_start(queue, queues, tasks)
         size = _queue_start(queue + 1, queues, tasks) - start
-        if observe(counter) < size:  # many threads can read a line at once, but only one can add
+        while size and observe(counter) < size:  # many can read a line at once, but only one add
             place = add_to(counter, 1)
             if place < size:
-                return start + place, emptied
-        emptied += 1
-    return -1, emptied
+                call_entry(op.run, op.run_arguments, job.step, thread, start + place)
+                done += 1
+        if done and add_to(counters + _FINISHED * LINE_BYTES, done) + done == tasks:
+            _announce(job, thread, index + 1)
+        if observe(_counters(job, index + 1) + _ANNOUNCED * LINE_BYTES):
+            break

@@ -8,7 +8,7 @@ their numbers, so its result does not depend on the other rows.
 import numpy as np
 
 from octavo.backends.cpu.kernels.activations import ACTIVATIONS
-from octavo.backends.cpu.kernels.layout import Step
+from octavo.backends.cpu.kernels.layout import Step, even_parts
 from octavo.backends.cpu.kernels.operands import OPERAND_BYTES, write_input
 from octavo.backends.cpu.kernels.projection import (
     BAND_BYTES,
@@ -72,7 +72,7 @@ def add_experts(
         shared is not None,
     )
     program.add((group_rows, experts), (gate_experts, experts))
-    program.add((count_panels, experts), (sum_experts, experts))
+    program.add((count_sums, experts), (sum_experts, experts))
     return outputs
 
 
@@ -124,38 +124,68 @@ def gate_experts(experts: Experts, step: Step, thread: int, task: int) -> None:
             write_input(down.matrix, inner, group, first + n, rows, gated(experts.gate, sums, n))
 
 
+@inline
+def _parts(experts: Experts, step: Step) -> tuple[int, int]:
+    """Of the output: its panels, and its runs of rows."""
+    panels = experts.gate.down.matrix.panels // experts.routing.experts
+    return panels, min(step.rows, even_parts(step, panels))
+
+
 @entry
-def count_panels(experts: Experts, step: Step) -> int:
-    return experts.gate.down.matrix.panels // experts.routing.experts
+def count_sums(experts: Experts, step: Step) -> int:
+    panels, runs = _parts(experts, step)
+    return panels * runs
 
 
 @entry
 def sum_experts(experts: Experts, step: Step, thread: int, task: int) -> None:
-    """One panel of the output, from every active expert."""
+    """One panel of the output for one run of rows, from every expert that those have."""
     down, active, slot_rows = experts.gate.down, experts.active, experts.slot_rows
-    panels, sums = down.matrix.panels // experts.routing.experts, sums_of(down, thread)
-    totals = experts.totals + thread * experts.most_rows * VECTOR_BYTES
-    outputs, stride = experts.outputs + task * VECTOR_BYTES, panels * VECTOR_BYTES
-    for row in range(step.rows):
+    panels, runs = _parts(experts, step)
+    run, panel = divmod(task, panels)
+    low, high = run * step.rows // runs, (run + 1) * step.rows // runs
+    sums, totals = sums_of(down, thread), experts.totals + thread * experts.most_rows * VECTOR_BYTES
+    outputs, stride = experts.outputs + panel * VECTOR_BYTES, panels * VECTOR_BYTES
+    for row in range(low, high):
         x = splat(0)
         if experts.has_shared:
             x = load(outputs + row * stride) * experts.routing.shared_weights[row]
         store(totals + row * VECTOR_BYTES, x)
-    rank = 0
+    rank, start, end = _next_within(experts, 0, low, high)
+    first_expert = active[rank]
     while active[rank] != NO_EXPERT:
-        expert, rank = active[rank], rank + 1
+        expert, following = active[rank], _next_within(experts, rank + 1, low, high)
+        later = active[following[0]]
+        after = first_expert * panels + panel + 1 if later == NO_EXPERT else later * panels + panel
         rows, inner = _slots_of(experts, expert)
-        is_last, band_rows = active[rank] == NO_EXPERT, even_band_rows(rows, 1)
-        after = active[0] * panels + task + 1 if is_last else active[rank] * panels + task
-        for first in range(0, rows, band_rows):
-            count, slot = min(band_rows, rows - first), experts.starts[expert] + first
-            project(down, inner, rows, first, count, expert * panels + task, after, sums)
+        band_rows = even_band_rows(end - start, 1)
+        for slot in range(start, end, band_rows):
+            count, first = min(band_rows, end - slot), slot - experts.starts[expert]
+            project(down, inner, rows, first, count, expert * panels + panel, after, sums)
             for n in range(count):
                 target = totals + slot_rows[slot + n] * VECTOR_BYTES
                 x = load(sums + n * VECTOR_BYTES) * experts.slot_weights[slot + n]
                 store(target, load(target) + x)
-    for row in range(step.rows):
+        rank, start, end = following
+    for row in range(low, high):
         store(outputs + row * stride, load(totals + row * VECTOR_BYTES))
+
+
+@kernel
+def _next_within(experts: Experts, rank: int, low: int, high: int) -> tuple[int, int, int]:
+    """The first active expert from `rank` on with any of those rows: its rank, and their slots."""
+    start = end = 0
+    while experts.active[rank] != NO_EXPERT:
+        expert = experts.active[rank]
+        start, end = int(experts.starts[expert]), int(experts.starts[expert + 1])
+        while start < end and experts.slot_rows[start] < low:
+            start += 1
+        while start < end and experts.slot_rows[end - 1] >= high:
+            end -= 1
+        if start < end:
+            break
+        rank += 1
+    return rank, start, end
 
 
 @inline

@@ -3,7 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from octavo.backends.cpu.kernels.layout import LOGIT_ROWS, Step, ceil_divide, is_skipped, row_count
+from octavo.backends.cpu.kernels.layout import (
+    LOGIT_ROWS,
+    Step,
+    ceil_divide,
+    is_skipped,
+    row_count,
+    rows_per_task,
+)
 from octavo.backends.cpu.kernels.operands import ONE, write_input
 from octavo.backends.cpu.kernels.projection import Projection
 from octavo.backends.cpu.kernels.rms import inverse_rms, normalize_in_place
@@ -59,13 +66,15 @@ def add_norm(
 
 @entry
 def count_tasks(norm: Norm, step: Step) -> int:
-    return ceil_divide(row_count(step, norm.selection), _TASK_ROWS)
+    rows = row_count(step, norm.selection)
+    return ceil_divide(rows, rows_per_task(step, rows, _TASK_ROWS))
 
 
 @entry
 def normalize(norm: Norm, step: Step, thread: int, task: int) -> None:
     rows, groups = row_count(step, norm.selection), ceil_divide(norm.size, LANES)
-    for row in range(task * _TASK_ROWS, min(rows, (task + 1) * _TASK_ROWS)):
+    share = rows_per_task(step, rows, _TASK_ROWS)
+    for row in range(task * share, min(rows, (task + 1) * share)):
         if is_skipped(step, norm.selection, row, 1):
             continue
         source = step.logit_rows[row] if norm.selection == LOGIT_ROWS else row

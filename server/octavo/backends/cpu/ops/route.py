@@ -3,7 +3,7 @@
 import numpy as np
 
 from octavo.backends.cpu.kernels.activations import times_sigmoid
-from octavo.backends.cpu.kernels.layout import Matrix, Step, ceil_divide, is_skipped
+from octavo.backends.cpu.kernels.layout import Matrix, Step, ceil_divide, is_skipped, rows_per_task
 from octavo.backends.cpu.kernels.operands import ONE, TINY
 from octavo.backends.cpu.program import Program
 from octavo.models.formats.tensors import Array
@@ -15,6 +15,7 @@ from octavo.simd.vector import (
     LANES,
     LOG2_E,
     exp2,
+    first_lane_with,
     keep_lanes,
     largest,
     load,
@@ -26,6 +27,7 @@ from octavo.simd.vector import (
 
 NO_EXPERT = -1  # for a row that is skipped
 _TASK_ROWS = 8
+_LOWEST = np.finfo(np.float32).min
 
 
 class Routing(Struct):
@@ -46,6 +48,7 @@ class Router(Struct):
     is_sigmoid: bool
     biases: Floats  # [experts] for choosing
     scales: Floats  # [experts]
+    ranks: Floats  # [threads, width] the scores of the experts that are yet to be chosen
 
 
 def add_route(
@@ -61,20 +64,22 @@ def add_route(
     width, is_gated = logits[0].size, bool(spec.shared_gate)
     flags = spec.renormalize, is_gated, spec.scoring == "sigmoid"
     biases, scales = matrix.constants.view(np.float32).reshape(2, -1)
-    router = Router(routing, logits, width, selection, *flags, biases, scales)
+    ranks = program.buffer("ranks", program.threads, width)
+    router = Router(routing, logits, width, selection, *flags, biases, scales, ranks)
     program.add((count_tasks, router), (route, router))
     return routing
 
 
 @entry
 def count_tasks(router: Router, step: Step) -> int:
-    return ceil_divide(step.rows, _TASK_ROWS)
+    return ceil_divide(step.rows, rows_per_task(step, step.rows, _TASK_ROWS))
 
 
 @entry
 def route(router: Router, step: Step, thread: int, task: int) -> None:
     routing, logits, top_k = router.routing, router.logits, router.routing.top_k
-    for row in range(task * _TASK_ROWS, min(step.rows, (task + 1) * _TASK_ROWS)):
+    share = rows_per_task(step, step.rows, _TASK_ROWS)
+    for row in range(task * share, min(step.rows, (task + 1) * share)):
         start, first = row * router.width, row * top_k
         routing.shared_weights[row] = ONE
         if is_skipped(step, router.selection, row, 1):
@@ -90,7 +95,7 @@ def route(router: Router, step: Step, thread: int, task: int) -> None:
                 store(at(logits, lane), times_sigmoid(splat(1), load(at(logits, lane))))
         else:
             divisor = _exponentiate(logits, start, routing.experts)
-        _keep_best(router, start, first)
+        _keep_best(router, start, first, thread * router.width)
         if router.renormalize:
             divisor = TINY
             for place in range(first, first + top_k):
@@ -117,14 +122,22 @@ def _exponentiate(logits: Floats, start: int, count: int) -> np.float32:
 
 
 @inline
-def _keep_best(router: Router, start: int, first: int) -> None:
-    """By insertion. Ties go to the lower expert, and even NaNs leave distinct, valid choices."""
-    routing, scores, biases = router.routing, router.logits, router.biases
-    choices, weights, last = routing.choices, routing.weights, first + routing.top_k - 1
-    for expert in range(routing.experts):
-        score, place = scores[start + expert] + biases[expert], min(first + expert, last)
-        if expert < routing.top_k or score > weights[last]:
-            while place > first and score > weights[place - 1]:
-                choices[place], weights[place] = choices[place - 1], weights[place - 1]
-                place -= 1
-            choices[place], weights[place] = expert, score
+def _keep_best(router: Router, start: int, first: int, own: int) -> None:
+    """Ties go to the lower expert, and even NaNs leave distinct, valid choices."""
+    routing, ranks, count = router.routing, router.ranks, router.routing.experts
+    for lane in range(0, count, LANES):
+        x = load(at(router.logits, start + lane)) + load(at(router.biases, lane))
+        x = keep_lanes(maximum(x, splat(_LOWEST)), 0, count - lane, -np.inf)
+        store(at(ranks, own + lane), x)
+    for place in range(first, first + routing.top_k):
+        best = load(at(ranks, own))
+        for lane in range(LANES, count, LANES):
+            best = maximum(best, load(at(ranks, own + lane)))
+        score = largest(best)
+        for lane in range(0, count, LANES):
+            x = load(at(ranks, own + lane))
+            found = first_lane_with(x, score)
+            if found < LANES:
+                routing.choices[place] = lane + found
+                ranks[own + lane + found] = -np.inf
+                break

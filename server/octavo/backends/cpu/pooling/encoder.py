@@ -83,4 +83,4 @@ class CpuEncoder:
         return pool(spec, small.pooler, texts, self._model.run(batch))
 
     def shutdown(self) -> None:
-        self._workspace.close()
+        self._workspace.team.close()

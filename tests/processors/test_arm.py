@@ -1,0 +1,60 @@
+"""Octavo on arm64 under qemu, which runs the real machine code, against this machine's."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import models
+
+ROOT = Path(__file__).parents[2]
+PYTHON = ROOT / ".arm/bin/emulated"
+CPUS = {  # as qemu names them
+    "NEON i8mm": "max,sve=off,sme=off,pauth-impdef=on",
+    "NEON dotprod": "neoverse-n1",
+    "portable": "cortex-a72",
+}
+_CHECK = """
+import pathlib, sys
+from octavo.backends.cpu import coded_checks
+from octavo.simd.kernel_cache import load_kernels
+checks = coded_checks.check_narrow, coded_checks.check_imported
+print(load_kernels(pathlib.Path(sys.argv[1]), checks).instruction_set.name)
+"""
+
+
+def on(name):
+    return {"QEMU_CPU": CPUS[name], "PYTHONPATH": str(ROOT / "server")}
+
+
+def output_of(name, script, *arguments):
+    command = [PYTHON, "-c", script, *arguments]
+    return subprocess.check_output(command, env=os.environ | on(name), text=True).strip()
+
+
+@pytest.mark.parametrize("name", CPUS)
+def test_each_cpu_gets_its_instruction_set(name):
+    assert output_of(name, "from octavo.simd.target import TARGET; print(TARGET.name)") == name
+
+
+def test_a_completion_has_the_bits_that_it_has_here(serve):
+    """The start also checks attention, MLPs and sampling against NumPy, in every format."""
+    body = {"prompt": "The capital of France is Paris, and the capital of Italy is"}
+    body |= {"max_tokens": 4, "logprobs": 3, "echo": True}
+    (expected,) = serve(model=models.SMOL).complete(**body).json()["choices"]
+    server = serve(model=models.SMOL, python=PYTHON, environment=on("NEON i8mm"))
+    assert "with NEON i8mm kernels" in server.log
+    assert "failed their check" not in server.log
+    assert server.complete(**body).json()["choices"] == [expected]
+    assert "Italy is Rome" in expected["text"]
+
+
+def test_narrow_and_imported_weights_match_numpy_without_i8mm(cache_dir):
+    assert output_of("NEON dotprod", _CHECK, cache_dir) == "NEON dotprod"
+
+
+def test_the_dependencies_resolve_for_apple_silicon(tmp_path):
+    target = "--platform=macosx_15_0_arm64", "--only-binary=:all:", f"--target={tmp_path}"
+    subprocess.run([sys.executable, "-m", "pip", "install", "--dry-run", *target, ROOT], check=True)
