@@ -102,13 +102,14 @@ def main() -> None:
         "OpenVINO GenAI": peers.genai,
         "vLLM": peers.vllm,
         **(with_fp8 if peers.HAS_AVX512 else {}),
-        "llama.cpp": lambda model: peers.llama_cpp(model, args.llama_cpp),
+        "llama.cpp": lambda model: peers.llama_cpp(model, args.llama_cpp, args.gguf),
     }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
     parser.add_argument("--octavo", action="append", metavar="FLAGS", help="may be repeated")
     parser.add_argument("--peers", nargs="*", choices=makers, help="default: all that can run")
     parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="built, under build/")
+    parser.add_argument("--gguf", type=Path, metavar="FILE", help="for llama.cpp, in place of Q8_0")
     parser.add_argument("--peer", metavar="COMMAND", help="any other server, with {port}")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)

@@ -66,9 +66,9 @@ def vllm(model: str, cache: str = "auto") -> str:
     return shlex.join(["env", *command, "--host=127.0.0.1"]) + " --port {port}"
 
 
-def llama_cpp(model: str, checkout: Path) -> str:
+def llama_cpp(model: str, checkout: Path, file: Path | None = None) -> str:
     """`checkout` holds llama.cpp's source, and a native build of llama-server under `build/`."""
-    file = EXPORTS / f"{Path(model).name}-q8_0.gguf"
+    file = file or EXPORTS / f"{Path(model).name}-q8_0.gguf"
     if not file.exists():
         EXPORTS.mkdir(exist_ok=True)
         options = _snapshot(model).resolve(), "--outtype=q8_0", "--outfile", file.resolve()

@@ -1,9 +1,10 @@
 """What each format's weights cost in accuracy, beside their size.
 
-    sizes.py MODEL [int4 int5 int6 FILE.gguf ...] [--log FILE] [--chart FILE.svg]
+    sizes.py MODEL [int4 int5 int6 FILE.gguf ...] [--serve-files] [--log FILE] [--chart FILE.svg]
 
 Each one's weights are decoded and scored in transformers, in float32, so that only they count. The
-text is from Python's manual, on which nothing is calibrated. It takes models with no experts.
+text is from Python's manual, on which nothing is calibrated. `served_kl` is that of Octavo's own
+kernels with the int8 cache: from float32, or for a file from its own decoded weights.
 """
 
 import argparse
@@ -14,13 +15,19 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+)
 
+from octavo.backends.choice import choose_backend
 from octavo.backends.cpu.coded_panels import read_rows
-from octavo.backends.cpu.entry import open_entry
 from octavo.backends.cpu.recipes import recipes
-from octavo.config.host import inspect_host
+from octavo.backends.cpu.weights import Weights
 from octavo.config.settings import Settings
+from octavo.engine.interfaces import Batch, Chunk, Executor
 from octavo.models.description import open_model
 from octavo.models.families import read_spec
 from octavo.models.formats.gguf.file import GgufFile
@@ -31,42 +38,78 @@ from octavo.models.locate import locate
 from octavo.quality.fidelity import Fidelity
 
 TOPICS = "execmodel", "formatstrings"
+STEP_TOKENS = 128
 
 
-def load_file(network: torch.nn.Module, file: str) -> int:
-    """Returns the size of its tensors, or nearly: the tokenizer is in there too."""
+def file_tensors(file: str) -> dict[str, np.ndarray]:
     tensors = original_tensors(GgufFile(locate(file, None)))
-    for name, parameter in network.named_parameters():
-        parameter.copy_(torch.tensor(decoded(tensors.read(name))))
-    return Path(file).stat().st_size
+    return {name: decoded(tensors.read(name)) for name in tensors.names}
 
 
-def load_format(network: torch.nn.Module, settings: Settings) -> int:
-    """Returns the size of all that is stored."""
+def format_tensors(settings: Settings, weights: Weights) -> dict[str, np.ndarray]:
+    """Under the checkpoint's names."""
     model = open_model(settings)
     spec, checkpoint = read_spec(model.description.config), open_checkpoint(model)
-    weights, _ = open_entry(settings, model, spec, settings.weights, inspect_host().cores)
-    parameters = network.state_dict()
-    for name in parameters.keys() - {"lm_head.weight"}:
-        if parameters[name].ndim == 1:  # which a file may have changed
-            parameters[name].copy_(torch.tensor(checkpoint.tensor(name, len(parameters[name]))))
-    for stage, matrices in zip(spec.stages, weights.stages, strict=True):
-        for role, recipe in recipes(stage).items():
-            (source,), kept = recipe.sources, recipe.inputs >= 0
-            values = np.empty((source.outputs, source.inputs), np.float32)
-            for panel, outputs in enumerate(recipe.outputs.reshape(-1, 64)):
-                rows = read_rows(matrices[role], 64 * panel + np.flatnonzero(outputs >= 0))
-                values[outputs[outputs >= 0]] = rows.compress(kept, 1) / recipe.scale
-            if recipe.input_norm:
-                values /= checkpoint.norm_weights(recipe.input_norm, source.inputs)
-            parts = torch.from_numpy(values).split([size for _, size in source.parts])
-            for (module, _), part in zip(source.parts, parts, strict=True):
-                parameters[f"{module}.weight"].copy_(part)
-    if not network.config.tie_word_embeddings:
-        table = weights.embed(np.arange(spec.vocab_size)).reshape(spec.vocab_size, -1)
-        table = table[:, : spec.hidden_size] / spec.embedding_scale
-        network.get_input_embeddings().weight.copy_(torch.from_numpy(table))
-    return weights.total_bytes
+    stored, found = checkpoint._tensors, defaultdict(list)
+    for layer, matrices in zip(spec.layers, weights.stages, strict=False):
+        for role, recipe in recipes(layer).items():
+            if recipe.stays_exact:
+                continue
+            (source,), kept = map(checkpoint._stored, recipe.sources), recipe.inputs >= 0
+            norm = (
+                checkpoint.norm_weights(recipe.input_norm, source.inputs)
+                if recipe.input_norm
+                else 1
+            )
+            panels = recipe.outputs.reshape(-1, 64)
+            for expert in range(recipe.experts or 1):
+                values = np.empty((source.outputs, source.inputs), np.float32)
+                for panel, outputs in enumerate(panels, expert * len(panels)):
+                    rows = read_rows(matrices[role], 64 * panel + np.flatnonzero(outputs >= 0))
+                    values[outputs[outputs >= 0]] = rows.compress(kept, 1) / (recipe.scale * norm)
+                parts = np.split(values, np.cumsum([size for _, size in source.parts[:-1]]))
+                for (module, _), part in zip(source.parts, parts, strict=True):
+                    found[checkpoint._find(module.format(expert=expert), "weight")].append(part)
+    if not spec.is_tied:
+        raise SystemExit("This takes models whose head is their embedding table.")
+    table = weights.embed(np.arange(spec.vocab_size)).reshape(spec.vocab_size, -1)
+    found[checkpoint._find(spec.embedding.parts[0][0], "weight")] = [
+        table[:, : spec.hidden_size] / spec.embedding_scale
+    ]
+    return {
+        name: np.reshape(found.pop(name), stored.shape(name))
+        if name in found
+        else decoded(stored.read(name))
+        for name in stored.names
+    }
+
+
+def decoded_logits(name: str, tensors: dict[str, np.ndarray], ids: torch.Tensor) -> np.ndarray:
+    config = AutoConfig.from_pretrained(name)
+    network, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        None,
+        config=config,
+        state_dict={name: torch.tensor(tensors.pop(name)) for name in list(tensors)},
+        dtype=torch.float32,
+        output_loading_info=True,
+    )
+    assert not report["missing_keys"], report
+    return network(ids).logits.flatten(0, 1).numpy()
+
+
+def served_logits(executor: Executor, ids: torch.Tensor) -> np.ndarray:
+    parts, blocks = [], np.arange(-(-ids.shape[1] // executor.block_tokens))
+    for tokens in ids.tolist():
+        for first in range(0, len(tokens), STEP_TOKENS):
+            own = tokens[first : first + STEP_TOKENS]
+            batch = Batch.of([Chunk(own, first, blocks, range(len(own)))], executor.block_tokens)
+            parts.append(executor.forward(batch).copy())
+    return np.concatenate(parts)
+
+
+def compare(reference: np.ndarray, logits: np.ndarray) -> Fidelity:
+    (fidelity := Fidelity()).add(reference, logits)
+    return fidelity
 
 
 def draw_chart(rows: list[dict], file: Path) -> None:
@@ -92,21 +135,33 @@ def draw_chart(rows: list[dict], file: Path) -> None:
     figure.savefig(file, metadata={"Date": None})
 
 
-def measure(name: str, formats: list[str], tokens: int):
-    network = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+def measure(name: str, formats: list[str], tokens: int, serves_files: bool):
     texts = [" ".join(topics[topic].split()) for topic in TOPICS]
     ids = torch.tensor(
         [x[: tokens // 2] for x in AutoTokenizer.from_pretrained(name)(texts).input_ids]
     )
+    network = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     reference = network(ids).logits.flatten(0, 1).numpy()
+    del network
     for choice in formats:
-        if choice.endswith(".gguf"):
-            label, size = Path(choice).stem.rpartition("-")[2], load_file(network, choice)
-        else:
-            label, size = choice, load_format(network, Settings(model=name, weights=choice))
-        (fidelity := Fidelity()).add(reference, network(ids).logits.flatten(0, 1).numpy())
-        figures = {"bytes": size, "kl": fidelity.kl, "agreement": fidelity.agreement}
-        yield {"model": name, "format": label} | figures
+        is_file, executor = choice.endswith(".gguf"), None
+        given = {"model": choice} if is_file else {"model": name, "weights": choice}
+        settings = Settings(backend="cpu", kv_cache_dtype="int8", **given)
+        if serves_files or not is_file:
+            executor = choose_backend(settings).load().executor
+        tensors = file_tensors(choice) if is_file else format_tensors(settings, executor._weights)
+        fidelity = compare(reference, logits := decoded_logits(name, tensors, ids))
+        row = {
+            "model": name,
+            "format": Path(choice).stem.rpartition("-")[2],
+            "bytes": Path(choice).stat().st_size if is_file else executor._weights.total_bytes,
+            "kl": fidelity.kl,
+            "agreement": fidelity.agreement,
+        }
+        if executor:
+            served = compare(logits if is_file else reference, served_logits(executor, ids))
+            row |= {"served_kl": served.kl, "served_bytes": executor._weights.total_bytes}
+        yield row
 
 
 def main() -> None:
@@ -114,6 +169,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("formats", nargs="*", help="choices of --weights, and GGUF files")
     parser.add_argument("--tokens", type=int, default=1024)
+    parser.add_argument("--serve-files", action="store_true")
     parser.add_argument("--log", type=Path, help="keeps each result; those already there count too")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg")
     args = parser.parse_args()
@@ -121,7 +177,9 @@ def main() -> None:
     torch.set_grad_enabled(False)
     earlier = args.log.read_text().splitlines() if args.log and args.log.exists() else []
     rows = list(map(json.loads, earlier))
-    for row in measure(args.model, args.formats, args.tokens) if args.formats else []:
+    for row in (
+        measure(args.model, args.formats, args.tokens, args.serve_files) if args.formats else []
+    ):
         rows.append(row)
         print(line := json.dumps(row), flush=True)
         if args.log:

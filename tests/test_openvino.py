@@ -164,6 +164,7 @@ def quantized(method, **fields):
         ({"model_type": "bitnet"}, "another version of transformers for bitnet.*--backend vllm"),
         ({"model_type": "diffllama"}, "does not know the model type diffllama"),
         ({"model_type": "gemma3"}, "exports gemma3 only for .*image-text-to-text"),
+        ({"model_type": "gemma4_text"}, "lists gemma4_text, but fails in tracing"),
         (quantized("awq"), "cannot load its awq weights here"),
         (quantized("gptq"), "cannot load its gptq weights here"),
         (quantized("homemade"), "does not know its quantization, homemade"),

@@ -11,6 +11,8 @@ from octavo.diagnostics.errors import OctavoError
 from octavo.diagnostics.logs import progress
 from octavo.models.description import Model
 
+_FAIL_IN_TRACING = "gemma4_text", "gemma4_unified_text"  # their window masks get the wrong length
+
 
 def check(folder: Path, model: Model) -> None:
     with progress("Asking whether OpenVINO can convert it", 1):
@@ -35,6 +37,8 @@ def _family_problem(model: Model) -> str | None:
         return f"optimum-intel does not know the model type {family}"
     if task not in tasks:
         return f"optimum-intel exports {family} only for {', '.join(tasks)}"
+    if family in _FAIL_IN_TRACING:
+        return f"optimum-intel lists {family}, but fails in tracing it"
     try:
         utils.check_transformers_version_compatibility(tasks[task])
     except ValueError:
