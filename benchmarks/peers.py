@@ -44,9 +44,10 @@ def genai(model: str) -> str:
 
 
 def vllm(model: str, cache: str = "auto") -> str:
-    """With W8A8 weights, but for a mixture of experts, which gets the checkpoint as it is."""
+    """With W8A8 weights, but for experts and hybrids, which get the checkpoint as it is."""
     source, folder = _snapshot(model), EXPORTS / f"{Path(model).name}-w8a8"
-    if "num_experts_per_tok" in json.loads((source / "config.json").read_text()):
+    config = json.loads((source / "config.json").read_text())
+    if config.keys() & {"num_experts_per_tok", "linear_num_key_heads"}:
         folder = source
     elif not (folder / "config.json").exists():
         _write_w8a8(source, folder)
