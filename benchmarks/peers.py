@@ -63,7 +63,8 @@ def vllm(model: str, cache: str = "auto") -> str:
     # The CPU build's `vllm` command fails, looking for its version under another name.
     command += [str(VLLM_VENV / "bin/python"), "-m", "vllm.entrypoints.openai.api_server"]
     command += [f"--model={folder}", f"--kv-cache-dtype={cache}", "--max-model-len=4096"]
-    command += [] if HAS_AVX512 else ["--dtype=float32"]  # bfloat16 is no quicker there
+    if not HAS_AVX512 and "linear_num_key_heads" not in config:  # a gated delta net needs bfloat16
+        command += ["--dtype=float32"]  # bfloat16 is no quicker there
     return shlex.join(["env", *command, "--host=127.0.0.1"]) + " --port {port}"
 
 
