@@ -47,7 +47,7 @@ test-images: .venv/has-tests
 
 # Needs micromamba, qemu-user and libc6-arm64-cross.
 test-processors: .venv/has-tests .arm/has-octavo
-	$(BIN)/pytest tests/processors --timeout 1200 $(FLAGS)
+	$(BIN)/pytest tests/processors --timeout 2700 $(FLAGS)
 
 lint: .venv/has-tests
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ CPUS = {  # as qemu names them
     "NEON dotprod": "neoverse-n1",
     "portable": "cortex-a72",
 }
+GLIBCS = [f"_2_{minor}" for minor in range(17, 42)]
 _CHECK = """
 import pathlib, sys
 from octavo.backends.cpu import coded_checks
@@ -44,7 +46,10 @@ def test_a_completion_has_the_bits_that_it_has_here(serve):
     body = {"prompt": "The capital of France is Paris, and the capital of Italy is"}
     body |= {"max_tokens": 4, "logprobs": 3, "echo": True}
     (expected,) = serve(model=models.SMOL).complete(**body).json()["choices"]
-    server = serve(model=models.SMOL, python=PYTHON, environment=on("NEON i8mm"))
+    server = serve(model=models.SMOL, python=PYTHON, environment=on("NEON i8mm"), wait=False)
+    server.http.timeout = None
+    while server.status() != 200:  # for minutes, so seldom
+        time.sleep(3)
     assert "with NEON i8mm kernels" in server.log
     assert "failed their check" not in server.log
     assert server.complete(**body).json()["choices"] == [expected]
@@ -55,6 +60,16 @@ def test_narrow_and_imported_weights_match_numpy_without_i8mm(cache_dir):
     assert output_of("NEON dotprod", _CHECK, cache_dir) == "NEON dotprod"
 
 
-def test_the_dependencies_resolve_for_apple_silicon(tmp_path):
-    target = "--platform=macosx_15_0_arm64", "--only-binary=:all:", f"--target={tmp_path}"
-    subprocess.run([sys.executable, "-m", "pip", "install", "--dry-run", *target, ROOT], check=True)
+@pytest.mark.parametrize(
+    "platforms",
+    [["macosx_15_0_arm64"], [f"manylinux{x}_aarch64" for x in ("2014", *GLIBCS)]],
+    ids=["macOS", "Linux"],
+)
+def test_the_cpu_images_pins_have_wheels(platforms, tmp_path):
+    lines = [x for name in ("", "-cpu") for x in (ROOT / f"constraints{name}.txt").open()]
+    (pins := tmp_path / "pins.txt").write_text(
+        "".join({x.split("==")[0]: x for x in lines}.values())
+    )
+    command = [sys.executable, "-m", "pip", "install", "--dry-run", f"--target={tmp_path}"]
+    command += ["--python-version=3.15", "--only-binary=:all:", f"--constraint={pins}"]
+    subprocess.run([*command, *(f"--platform={x}" for x in platforms), ROOT], check=True)
