@@ -3,7 +3,7 @@
     encoder_peer.py MODEL FOLDER PORT [--fused] [--streams N] [--at-a-time N]
 
 FOLDER keeps the converted model. Texts are sorted by length, so that little is padding. With
---streams, that many batches run side by side, and share the cores. Needs onnxruntime and onnx.
+--streams, that many batches run side by side, and share the cores. Needs the `bench` extra.
 """
 
 import argparse

@@ -43,7 +43,13 @@ STEP_TOKENS = 128
 
 def file_tensors(file: str) -> dict[str, np.ndarray]:
     tensors = original_tensors(GgufFile(locate(file, None)))
-    return {name: decoded(tensors.read(name)) for name in tensors.names}
+
+    def read(name: str) -> np.ndarray:
+        if len(shape := tensors.shape(name)) == 3:  # experts, which are read one at a time
+            return np.stack([decoded(tensors.read(name, expert)) for expert in range(shape[0])])
+        return decoded(tensors.read(name))
+
+    return {name: read(name) for name in tensors.names}
 
 
 def format_tensors(settings: Settings, weights: Weights) -> dict[str, np.ndarray]:
