@@ -1,11 +1,14 @@
 """Settings from flags, the environment and files; and what the host allows."""
 
+import os
 import re
 import string
 from pathlib import Path
 
 import pytest
 
+from octavo.backends.plan import Footprint, plan_resources
+from octavo.config.host import Host, inspect_host
 from octavo.config.loading import load_models
 from octavo.config.settings import Settings, flag_name
 from octavo.diagnostics.errors import OctavoError
@@ -144,3 +147,57 @@ def test_every_setting_is_in_the_manual():
     assert [name for name in Settings.model_fields if f"`{flag_name(name)}`" not in manual] == [
         "model"
     ]
+
+
+CGROUPS = {
+    "v2, limited above": {
+        "proc/self/cgroup": "0::/pod/box",
+        "sys/fs/cgroup/pod/box/cpu.max": "max 100000",
+        "sys/fs/cgroup/pod/box/memory.max": "max",
+        "sys/fs/cgroup/pod/cpu.max": "250000 100000",
+        "sys/fs/cgroup/pod/memory.max": "1000000",
+    },
+    "v1, with the host's path": {
+        "proc/self/cgroup": "4:cpu,cpuacct:/docker/abc\n3:memory:/docker/abc\n0::/",
+        "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "200000",
+        "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+        "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000000",
+    },
+}
+
+
+@pytest.mark.parametrize("name", CGROUPS)
+def test_container_limits_beat_a_large_hosts_totals(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
+    assert inspect_host(tmp_path).cores == 64
+    for path, content in CGROUPS[name].items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(content + "\n")
+    host = inspect_host(tmp_path)
+    assert (host.cores, host.memory_bytes) == (2, 1000000)
+
+
+def plan(memory_gib=16, **settings):
+    host = Host(2, "", int(memory_gib * 2**30), "the container's memory limit", 1)
+    sizes = Footprint(weight_bytes=2**29, token_bytes=2**15, block_tokens=16)
+    return plan_resources(
+        Settings(model="a", **settings), host, sizes, threads=2, context_tokens=8192
+    )
+
+
+def test_the_cache_fits_the_memory_limit():
+    resources = plan(memory_gib=2)
+    assert resources.max_model_len == 8192
+    assert resources.block_count * 2**19 + 2**29 + 600 * 2**20 < 2 * 2**30
+    with pytest.raises(OctavoError, match=r"Too little memory: 1.0 GiB \(the container's"):
+        plan(memory_gib=1)
+
+
+def test_a_small_cache_announces_a_smaller_context_or_refuses():
+    resources = plan(kv_cache_size="16MiB")
+    assert resources.max_model_len == 512
+    assert "--kv-cache-size 256MiB" in resources.reasons["Context"]
+    with pytest.raises(OctavoError, match="holds 512 tokens, not 1000"):
+        plan(kv_cache_size="16MiB", max_model_len=1000)
+    with pytest.raises(OctavoError, match="past the model's context"):
+        plan(max_model_len=9000)
