@@ -1,4 +1,4 @@
-"""AMX's instructions in software, from the pseudocode in Intel's manual (volume 2B).
+"""AMX's instructions in software.
 
 Each thread has its own registers, which exist only between LDTILECFG and TILERELEASE. Where the
 processor would raise #UD or #GP, the process aborts.
