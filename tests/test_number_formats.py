@@ -1,5 +1,7 @@
 """The narrow formats and the int8 product, against ml_dtypes and exact integer arithmetic."""
 
+import tracemalloc
+
 import ml_dtypes
 import numba
 import numpy as np
@@ -9,6 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from octavo.backends.cpu.kernels import layout, operands
+from octavo.backends.cpu.orders import gather
 from octavo.backends.cpu.panels import HADAMARD, allocate_panels, fill_panels
 from octavo.backends.cpu.quantize import quantize_rows
 from octavo.simd import minifloats, tiles
@@ -89,3 +92,16 @@ def test_sixteen_bit_sums_never_overflow(rotated):
     multiply_one_row(matrices, row, operand, panel, sums)
     exact = (codes.astype(np.int64) - 128) @ operand[:64].view(np.int8)
     assert np.array_equal(sums, exact.astype(np.float32) * operand[64:68].view(np.float32))
+
+
+def test_a_slice_of_a_transposed_matrix_is_gathered_without_copying_the_rest():
+    """gpt-oss and AWQ store such matrices, and a copy for each slice is quadratic."""
+    stored = np.arange(1 << 20, dtype=np.int32).reshape(1024, 1024)
+    tracemalloc.start()
+    try:
+        picked = gather(stored.T, np.array([5, -1, 2]))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert np.array_equal(picked, [stored[:, 5], np.zeros(1024), stored[:, 2]])
+    assert peak < stored.nbytes / 10

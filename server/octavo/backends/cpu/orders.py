@@ -29,6 +29,7 @@ def alternating(*orders: Array) -> Array:
 def gather(values: Array, order: Array, axis: int = 0) -> Array:
     if np.array_equal(order, np.arange(values.shape[axis])):
         return values
-    picked = values.take(order, axis)
+    # `take` is quicker along other axes, but first copies the whole of a transposed array.
+    picked = values.take(order, axis) if axis else values[order]
     picked.swapaxes(0, axis)[order < 0] = 0
     return picked
