@@ -8,10 +8,19 @@ import numpy as np
 from octavo.simd.compiler import entry, inline, kernel
 from octavo.simd.memory import at
 from octavo.simd.structs import Floats, Integers, Struct
-from octavo.simd.vector import LANES, LOG2_E, exp2, keep_from, largest, load, next_above, total
+from octavo.simd.vector import (
+    LANES,
+    LOG2_E,
+    LOWEST,
+    exp2,
+    keep_from,
+    largest,
+    load,
+    next_above,
+    total,
+)
 
 _LOG2_E = np.float32(LOG2_E)
-_LOWEST = np.finfo(np.float32).min
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 MIXERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 
@@ -47,7 +56,7 @@ def apply_mask(row: Row, allowed: Integers, words: int) -> None:
 
 @kernel
 def _find_maxima(row: Row) -> Any:
-    best, values, maxima = _LOWEST, row.values, row.maxima
+    best, values, maxima = LOWEST, row.values, row.maxima
     for group in range(row.groups):
         maxima[group] = largest(load(at(values, group * LANES)))
         best = max(best, maxima[group])
@@ -110,7 +119,7 @@ def rank(row: Row, count: int) -> float:
         worst = row.heap[0]
         _sink(row, left, np.int64(row.heap[left]))
         row.heap[left] = worst
-    divisor: float = best + math.log(_mass_from(row, best, _LOG2_E, _LOWEST))
+    divisor: float = best + math.log(_mass_from(row, best, _LOG2_E, LOWEST))
     return divisor
 
 

@@ -4,11 +4,12 @@ import time
 
 import numpy as np
 
-from octavo.simd.amx import claim_tiles, release_tiles
+from octavo.simd.amx import TILE_ROWS, claim_tiles, release_tiles
 from octavo.simd.checks import Mismatch
 from octavo.simd.compiler import entry
 from octavo.simd.linker import Kernels
 from octavo.simd.memory import LINE_BYTES, allocate
+from octavo.simd.target import TARGET
 from octavo.simd.tiles import MOST_ROWS_WITHOUT_AMX, STRIPS, Int8Product, multiply_int8
 from octavo.simd.vector import LANES, VECTOR_BYTES
 
@@ -31,7 +32,7 @@ def multiply_in_bands(sums: int, operands: int, panel: int, band_rows: int) -> N
 def check_amx(kernels: Kernels) -> None:
     random, multiply = np.random.default_rng(0), kernels.bind(multiply_in_bands)
     panel = allocate((STRIPS, _GROUPS, _PIECE_BYTES), np.uint8)
-    operands = allocate((_GROUPS * _ROWS + 16, _OPERAND_BYTES), np.uint8)  # and a tile to spare
+    operands = allocate((_GROUPS * _ROWS + TILE_ROWS, _OPERAND_BYTES), np.uint8)  # one tile spare
     for values in panel, operands:
         values[:] = random.integers(256, size=values.shape)
     operands.view(np.float32)[:, Int8Product.scale_offset // 4] = random.random(len(operands))
@@ -41,7 +42,7 @@ def check_amx(kernels: Kernels) -> None:
         multiply(sums.ctypes.data, operands.ctypes.data, panel.ctypes.data, band_rows)
         return sums.tobytes(), time.perf_counter() - started
 
-    vnni_rows = MOST_ROWS_WITHOUT_AMX // 6 * 6  # whole tiles of registers
+    vnni_rows = TARGET.tile[0]  # as many as fit in registers, which is too few for AMX
     expected, _ = run(vnni_rows)
     for band_rows in _ROWS, 37, MOST_ROWS_WITHOUT_AMX + 1:
         if run(band_rows)[0] != expected:

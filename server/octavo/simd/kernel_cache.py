@@ -1,5 +1,6 @@
 """Gives out kernels that have passed their checks on this kind of CPU, compiled if need be."""
 
+import contextlib
 import logging
 import os
 import pickle
@@ -7,6 +8,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -27,6 +29,7 @@ from octavo.simd.target import CPU, SUPPORTED, TARGET, InstructionSet
 log = logging.getLogger(__name__)
 
 _CRASHES = signal.SIGILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGABRT
+_TIMING = threading.Lock()  # the AMX check times itself, so other threads wait for its verdict
 
 
 def load_kernels(cache_dir: Path, checks: Sequence[Check]) -> Kernels:
@@ -35,8 +38,9 @@ def load_kernels(cache_dir: Path, checks: Sequence[Check]) -> Kernels:
         code: dict[str, MachineCode] = {}
         for check in _with_own(instruction_set, checks):
             file = _outcome_file(cache_dir, instruction_set, check)
-            if not (outcome := read_checked(file, Outcome)):
-                write_checked(file, outcome := _run(check, instruction_set, file.parent))
+            with _TIMING if check is check_amx else contextlib.nullcontext():
+                if not (outcome := read_checked(file, Outcome)):
+                    write_checked(file, outcome := _run(check, instruction_set, file.parent))
             if outcome.problem:
                 log.warning(
                     "The %s kernels failed their check on this CPU (%s), so simpler ones are used",

@@ -9,6 +9,7 @@ integers, a trailer (see each class). A row's result does not depend on the rows
 """
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -247,84 +248,83 @@ def emit_product(
 ) -> None:
     """`panel` is an address and the distance between strips. So is `later`: `size` bytes of each
     of its strips are prefetched, evenly, so that memory and arithmetic overlap."""
-    given = b, product, sums, operands, rows, _Strips._make([*panel, I64(LINE_BYTES)]), later, size
+    strips = _Strips._make([*panel, I64(LINE_BYTES)])
+    work = _PanelProduct(b, product, sums, operands, rows, strips, later, size)
     if not (TARGET.amx and product.suits_amx):
-        _emit_in_registers(*given)
+        work.emit_in_registers()
         return
     with b.if_else(b.icmp_unsigned(">", rows, I64(MOST_ROWS_WITHOUT_AMX))) as (many, few):
         with many:
-            _emit_in_amx(*given)
+            work.emit_in_amx()
         with few:
-            _emit_in_registers(*given)
+            work.emit_in_registers()
 
 
-def _emit_in_amx(
-    b: Builder,
-    product: Product,
-    sums: Value,
-    operands: Value,
-    rows: Value,
-    strips: _Strips,
-    later: list[Value],
-    size: Value,
-) -> None:
-    """While one tile of rows is multiplied, the one before it is scaled. The last tile may read
-    operands past `rows`, and never uses them."""
-    tall, stride = I64(amx.TILE_ROWS), product.operand_bytes
-    tops = [strips.line(b, I64(strip), I64(0)) for strip in range(STRIPS)]
-    integers, ahead = stack_room(b, amx.TILE_ROWS * VECTOR_BYTES), _Strips._make([*later, I64(1)])
-    tiles = b.udiv(b.add(rows, I64(amx.TILE_ROWS - 1)), tall)
-    share = b.udiv(size, tiles)
+@dataclass(frozen=True)
+class _PanelProduct:
+    """The arguments of `emit_product`."""
 
-    def start(tile: Value) -> None:
-        amx.start_products(b, _advance(b, operands, b.mul(tile, tall), stride), stride, tops)
-        first = b.mul(tile, share)
-        with cgutils.for_range_slice(b, first, b.add(first, share), I64(LINE_BYTES)) as (offset, _):
-            for strip in range(STRIPS):
-                emit_prefetch(b, ahead.line(b, I64(strip), offset))
+    b: Builder
+    product: Product
+    sums: Value
+    operands: Value
+    rows: Value
+    strips: _Strips
+    later: list[Value]
+    size: Value
 
-    start(I64(0))
-    with cgutils.for_range_slice(b, I64(0), rows, tall) as (first, tile):
-        amx.store_products(b, integers)
-        is_last = b.icmp_unsigned(">=", b.add(first, tall), rows)
-        with b.if_then(b.not_(is_last)):
-            start(b.add(tile, I64(1)))
-        with cgutils.for_range(b, b.select(is_last, b.sub(rows, first), tall)) as row:
-            source, own = _advance(b, integers, row.index, VECTOR_BYTES), b.add(first, row.index)
-            totals = [read(b, WORDS, source, strip * LINE_BYTES) for strip in range(STRIPS)]
-            target = _advance(b, sums, own, VECTOR_BYTES)
-            _finish_row(b, product, totals, _advance(b, operands, own, stride), target, tops)
+    def emit_in_amx(self) -> None:
+        """While one tile of rows is multiplied, the one before it is scaled. The last tile may read
+        operands past `rows`, and never uses them."""
+        b, rows, tall = self.b, self.rows, I64(amx.TILE_ROWS)
+        tops = [self.strips.line(b, I64(strip), I64(0)) for strip in range(STRIPS)]
+        integers = stack_room(b, amx.TILE_ROWS * VECTOR_BYTES)
+        ahead = _Strips._make([*self.later, I64(1)])
+        share = b.udiv(self.size, b.udiv(b.add(rows, I64(amx.TILE_ROWS - 1)), tall))
 
+        def start(tile: Value) -> None:
+            _, operands = self._row(b.mul(tile, tall))
+            amx.start_products(b, operands, self.product.operand_bytes, tops)
+            first = b.mul(tile, share)
+            with cgutils.for_range_slice(b, first, b.add(first, share), I64(LINE_BYTES)) as (at, _):
+                for strip in range(STRIPS):
+                    emit_prefetch(b, ahead.line(b, I64(strip), at))
 
-def _emit_in_registers(
-    b: Builder,
-    product: Product,
-    sums: Value,
-    operands: Value,
-    rows: Value,
-    strips: _Strips,
-    later: list[Value],
-    size: Value,
-) -> None:
-    tall = TARGET.tile[0]
-    steps = b.mul(b.udiv(b.add(rows, I64(tall - 1)), I64(tall)), I64(product.steps))
-    pace = b.zext(b.udiv(b.trunc(size, I32), b.trunc(steps, I32)), I64)
-    ahead = _Strips._make([*later, pace])
+        start(I64(0))
+        with cgutils.for_range_slice(b, I64(0), rows, tall) as (first, tile):
+            amx.store_products(b, integers)
+            is_last = b.icmp_unsigned(">=", b.add(first, tall), rows)
+            with b.if_then(b.not_(is_last)):
+                start(b.add(tile, I64(1)))
+            with cgutils.for_range(b, b.select(is_last, b.sub(rows, first), tall)) as row:
+                source = _advance(b, integers, row.index, VECTOR_BYTES)
+                totals = [read(b, WORDS, source, strip * LINE_BYTES) for strip in range(STRIPS)]
+                target, operand = self._row(b.add(first, row.index))
+                _finish_row(b, self.product, totals, operand, target, tops)
 
-    def tile(count: int, first: Value) -> None:
-        row_sums = _advance(b, sums, first, VECTOR_BYTES)
-        row_operands = _advance(b, operands, first, product.operand_bytes)
-        steps_before = b.mul(b.udiv(first, I64(tall)), I64(product.steps))
-        own = ahead._replace(start=ahead.line(b, I64(0), steps_before))
-        _emit_tile(b, product, count, row_sums, row_operands, strips, own)
+    def emit_in_registers(self) -> None:
+        b, product, tall = self.b, self.product, TARGET.tile[0]
+        steps = b.mul(b.udiv(b.add(self.rows, I64(tall - 1)), I64(tall)), I64(product.steps))
+        pace = b.zext(b.udiv(b.trunc(self.size, I32), b.trunc(steps, I32)), I64)
+        ahead = _Strips._make([*self.later, pace])
 
-    left_over = b.urem(rows, I64(tall))
-    whole = b.sub(rows, left_over)
-    with cgutils.for_range_slice(b, I64(0), whole, I64(tall)) as (first, _):
-        tile(tall, first)
-    for count in range(1, tall):
-        with b.if_then(b.icmp_unsigned("==", left_over, I64(count))):
-            tile(count, whole)
+        def tile(count: int, first: Value) -> None:
+            steps_before = b.mul(b.udiv(first, I64(tall)), I64(product.steps))
+            own = ahead._replace(start=ahead.line(b, I64(0), steps_before))
+            _emit_tile(b, product, count, *self._row(first), self.strips, own)
+
+        left_over = b.urem(self.rows, I64(tall))
+        whole = b.sub(self.rows, left_over)
+        with cgutils.for_range_slice(b, I64(0), whole, I64(tall)) as (first, _):
+            tile(tall, first)
+        for count in range(1, tall):
+            with b.if_then(b.icmp_unsigned("==", left_over, I64(count))):
+                tile(count, whole)
+
+    def _row(self, index: Value) -> tuple[Value, Value]:
+        """The addresses of its sums and its operand."""
+        sums = _advance(self.b, self.sums, index, VECTOR_BYTES)
+        return sums, _advance(self.b, self.operands, index, self.product.operand_bytes)
 
 
 def _multiplier(product: Product) -> Primitive:

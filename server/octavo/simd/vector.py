@@ -37,6 +37,7 @@ from octavo.simd.llvm import (
 LANES = 64
 VECTOR_BYTES = 4 * LANES
 LOG2_E = math.log2(math.e)
+LOWEST = np.finfo(np.float32).min
 FLOATS = ir.VectorType(F32, LANES)
 
 Vector = Any  # for annotations: numba's types mean nothing to a type checker

@@ -76,8 +76,14 @@ def ceil_divide(count: int, size: int) -> int:
 
 
 @inline
-def rows_per_task(step: Step, rows: int, most: int) -> int:
-    return max(1, min(most, ceil_divide(rows, step.threads)))
+def count_row_tasks(step: Step, rows: int, most_rows: int) -> int:
+    """For an op that works a row at a time: one for each thread, or more to keep them short."""
+    return min(rows, max(step.threads, ceil_divide(rows, most_rows)))
+
+
+@inline
+def rows_of_task(rows: int, tasks: int, task: int) -> tuple[int, int]:
+    return task * rows // tasks, (task + 1) * rows // tasks
 
 
 @inline

@@ -7,9 +7,10 @@ from octavo.backends.cpu.kernels.layout import (
     LOGIT_ROWS,
     Step,
     ceil_divide,
+    count_row_tasks,
     is_skipped,
     row_count,
-    rows_per_task,
+    rows_of_task,
 )
 from octavo.backends.cpu.kernels.operands import ONE, write_input
 from octavo.backends.cpu.kernels.projection import Projection
@@ -66,15 +67,14 @@ def add_norm(
 
 @entry
 def count_tasks(norm: Norm, step: Step) -> int:
-    rows = row_count(step, norm.selection)
-    return ceil_divide(rows, rows_per_task(step, rows, _TASK_ROWS))
+    return count_row_tasks(step, row_count(step, norm.selection), _TASK_ROWS)
 
 
 @entry
 def normalize(norm: Norm, step: Step, thread: int, task: int) -> None:
     rows, groups = row_count(step, norm.selection), ceil_divide(norm.size, LANES)
-    share = rows_per_task(step, rows, _TASK_ROWS)
-    for row in range(task * share, min(rows, (task + 1) * share)):
+    first, end = rows_of_task(rows, count_row_tasks(step, rows, _TASK_ROWS), task)
+    for row in range(first, end):
         if is_skipped(step, norm.selection, row, 1):
             continue
         source = step.logit_rows[row] if norm.selection == LOGIT_ROWS else row

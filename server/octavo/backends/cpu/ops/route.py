@@ -3,7 +3,13 @@
 import numpy as np
 
 from octavo.backends.cpu.kernels.activations import times_sigmoid
-from octavo.backends.cpu.kernels.layout import Matrix, Step, ceil_divide, is_skipped, rows_per_task
+from octavo.backends.cpu.kernels.layout import (
+    Matrix,
+    Step,
+    count_row_tasks,
+    is_skipped,
+    rows_of_task,
+)
 from octavo.backends.cpu.kernels.operands import ONE, TINY
 from octavo.backends.cpu.program import Program
 from octavo.models.formats.tensors import Array
@@ -14,6 +20,7 @@ from octavo.simd.structs import Floats, Integers, Struct
 from octavo.simd.vector import (
     LANES,
     LOG2_E,
+    LOWEST,
     exp2,
     first_lane_with,
     keep_lanes,
@@ -27,7 +34,6 @@ from octavo.simd.vector import (
 
 NO_EXPERT = -1  # for a row that is skipped
 _TASK_ROWS = 8
-_LOWEST = np.finfo(np.float32).min
 
 
 class Routing(Struct):
@@ -72,14 +78,14 @@ def add_route(
 
 @entry
 def count_tasks(router: Router, step: Step) -> int:
-    return ceil_divide(step.rows, rows_per_task(step, step.rows, _TASK_ROWS))
+    return count_row_tasks(step, step.rows, _TASK_ROWS)
 
 
 @entry
 def route(router: Router, step: Step, thread: int, task: int) -> None:
     routing, logits, top_k = router.routing, router.logits, router.routing.top_k
-    share = rows_per_task(step, step.rows, _TASK_ROWS)
-    for row in range(task * share, min(step.rows, (task + 1) * share)):
+    low, high = rows_of_task(step.rows, count_row_tasks(step, step.rows, _TASK_ROWS), task)
+    for row in range(low, high):
         start, first = row * router.width, row * top_k
         routing.shared_weights[row] = ONE
         if is_skipped(step, router.selection, row, 1):
@@ -127,7 +133,7 @@ def _keep_best(router: Router, start: int, first: int, own: int) -> None:
     routing, ranks, count = router.routing, router.ranks, router.routing.experts
     for lane in range(0, count, LANES):
         x = load(at(router.logits, start + lane)) + load(at(router.biases, lane))
-        x = keep_lanes(maximum(x, splat(_LOWEST)), 0, count - lane, -np.inf)
+        x = keep_lanes(maximum(x, splat(LOWEST)), 0, count - lane, -np.inf)
         store(at(ranks, own + lane), x)
     for place in range(first, first + routing.top_k):
         best = load(at(ranks, own))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from octavo.backends.cpu.entry import weights_key
+from octavo.backends.cpu.numa import interleave_memory
 from octavo.backends.cpu.pooling.checks import check_encoder
 from octavo.backends.cpu.pooling.encoder import CpuEncoder, Unquantized
 from octavo.backends.cpu.pooling.spread import SpreadEncoder
@@ -76,6 +77,8 @@ class CpuPoolingBackend(PoolingBackend):
 
     def load(self) -> Encoder:
         settings, model, spec = self.settings, self.model, self._spec
+        if len(self.host.own_nodes) > 1:
+            interleave_memory(self.host.own_nodes)
         kernels = load_kernels(settings.cache_dir, [check_encoder])
         key = weights_key(settings.weights), code_digest(_MADE_BY), model.description_dir.name
         builder = "octavo.backends.cpu.pooling.prepare:build"
