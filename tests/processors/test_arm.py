@@ -18,12 +18,18 @@ CPUS = {  # as qemu names them
     "portable": "cortex-a72",
 }
 GLIBCS = [f"_2_{minor}" for minor in range(17, 42)]
+_OTHER_OPS = (
+    "kernel_checks:check_experts",
+    "kernel_checks:check_recurrent",
+    "kernel_checks:check_convolution",
+    "kernel_checks:check_norms_across_heads",
+    "pooling.checks:check_encoder",
+)
 _CHECK = """
-import pathlib, sys
-from octavo.backends.cpu import coded_checks
+import pathlib, pkgutil, sys
 from octavo.simd.kernel_cache import load_kernels
-checks = coded_checks.check_narrow, coded_checks.check_imported
-print(load_kernels(pathlib.Path(sys.argv[1]), checks).instruction_set.name)
+check = pkgutil.resolve_name(f"octavo.backends.cpu.{sys.argv[2]}")
+print(load_kernels(pathlib.Path(sys.argv[1]), [check]).instruction_set.name)
 """
 
 
@@ -56,8 +62,16 @@ def test_a_completion_has_the_bits_that_it_has_here(serve):
     assert "Italy is Rome" in expected["text"]
 
 
-def test_narrow_and_imported_weights_match_numpy_without_i8mm(cache_dir):
-    assert output_of("NEON dotprod", _CHECK, cache_dir) == "NEON dotprod"
+@pytest.mark.parametrize(
+    ("name", "check"),
+    [
+        ("NEON dotprod", "coded_checks:check_narrow"),
+        ("NEON dotprod", "coded_checks:check_imported"),
+        *(pytest.param("NEON i8mm", check, marks=pytest.mark.slow) for check in _OTHER_OPS),
+    ],
+)
+def test_the_other_kernels_match_numpy(name, check, cache_dir):
+    assert output_of(name, _CHECK, cache_dir, check) == name
 
 
 @pytest.mark.parametrize(
