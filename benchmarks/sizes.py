@@ -5,6 +5,9 @@
 Each one's weights are decoded and scored in transformers, in float32, so that only they count. The
 text is from Python's manual, on which nothing is calibrated. `served_kl` is that of Octavo's own
 kernels with the int8 cache: from float32, or for a file from its own decoded weights.
+
+Each text's first position is not scored. Only a prompt of one token samples there, and its error
+can outweigh that of all the others.
 """
 
 import argparse
@@ -100,7 +103,7 @@ def decoded_logits(name: str, tensors: dict[str, np.ndarray], ids: torch.Tensor)
         output_loading_info=True,
     )
     assert not report["missing_keys"], report
-    return network(ids).logits.flatten(0, 1).numpy()
+    return network(ids).logits.numpy()
 
 
 def served_logits(executor: Executor, ids: torch.Tensor) -> np.ndarray:
@@ -110,11 +113,14 @@ def served_logits(executor: Executor, ids: torch.Tensor) -> np.ndarray:
             own = tokens[first : first + STEP_TOKENS]
             batch = Batch.of([Chunk(own, first, blocks, range(len(own)))], executor.block_tokens)
             parts.append(executor.forward(batch).copy())
-    return np.concatenate(parts)
+    return np.concatenate(parts).reshape(*ids.shape, -1)
 
 
 def compare(reference: np.ndarray, logits: np.ndarray) -> Fidelity:
-    (fidelity := Fidelity()).add(reference, logits)
+    """Both are [texts, tokens, vocabulary]."""
+    fidelity = Fidelity()
+    for expected, got in zip(reference, logits, strict=True):
+        fidelity.add(expected[1:], got[1:])
     return fidelity
 
 
@@ -147,7 +153,7 @@ def measure(name: str, formats: list[str], tokens: int, serves_files: bool):
         [x[: tokens // 2] for x in AutoTokenizer.from_pretrained(name)(texts).input_ids]
     )
     network = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    reference = network(ids).logits.flatten(0, 1).numpy()
+    reference = network(ids).logits.numpy()
     del network
     for choice in formats:
         is_file, executor = choice.endswith(".gguf"), None
