@@ -67,16 +67,20 @@ class Rotations:
 
     def __init__(self, program: Program, rope: Rope, width: int) -> None:
         self.turns = program.buffer(rope, program.max_rows, 2, width)
-        self._frequencies, self._gains = np.zeros(width, np.float32), np.ones(width, np.float32)
         self.query_gains, self._rope = np.ones(program.max_rows, np.float32), rope
-        lanes = 2 * len(rope.frequencies)
-        self._frequencies[:lanes] = np.outer(rope.frequencies, [-1, 1]).ravel()
-        self._gains[:lanes] = rope.gain
+        self._frequencies = np.array(rope.frequencies, np.float32)
+        self.turns[:, 0, 2 * len(rope.frequencies) :] = 1  # these lanes do not turn
 
     def feed(self, batch: Batch) -> None:
         # Angles are rounded to float32, as they were in training.
         angles = np.outer(batch.positions.astype(np.float32), self._frequencies).astype(np.float64)
-        self.turns[: len(angles)] = np.stack([np.cos(angles), np.sin(angles)], 1) * self._gains
+        turns, gain = (
+            self.turns[: len(angles), :, : 2 * angles.shape[1]],
+            np.float32(self._rope.gain),
+        )
+        turns[:, 0, ::2] = turns[:, 0, 1::2] = np.cos(angles) * gain
+        turns[:, 1, 1::2] = sines = np.sin(angles) * gain
+        turns[:, 1, ::2] = -sines
         if growth := self._rope.query_growth:
             periods = batch.positions // self._rope.growth_period
             self.query_gains[: len(periods)] = 1 + growth * np.log1p(periods)
