@@ -137,6 +137,7 @@ def test_other_results_are_never_overwritten(answer, out, tmp_path):
         answer(THREE)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_and_agrees_with_the_server(serve, tiny, cache_dir, tmp_path, out):
     usual = {"temperature": 0, "max_tokens": 8}
     messages = [{"role": "user", "content": "Hello"}]

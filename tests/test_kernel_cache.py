@@ -61,6 +61,7 @@ def test_a_miscompiled_kernel_gives_way_to_a_simpler_instruction_set(
     assert f"with {SUPPORTED[1].name} kernels" in reasons["Back end"]
 
 
+@pytest.mark.slow
 def test_kernels_that_crash_in_every_set_are_refused(own_cache, monkeypatch, caplog):
     miscompile_attention(monkeypatch, own_cache, "crash")
     monkeypatch.setattr(kernel_cache, "SUPPORTED", SUPPORTED[:1])
@@ -89,6 +90,7 @@ def test_a_flipped_bit_or_a_cut_file_is_compiled_again(own_cache):
     check_sampling(after)
 
 
+@pytest.mark.slow
 def test_an_edit_to_one_op_compiles_only_that_op_and_converts_no_weights(own_cache, tiny, tmp_path):
     source = shutil.copytree(Path(octavo.__file__).parent, tmp_path / "source/octavo")
     with (source / "backends/cpu/ops/attention.py").open("a") as file:

@@ -93,6 +93,7 @@ def test_a_signal_during_loading_leaves_nothing(serve, number):
     wait_for(lambda: all(map(is_gone, processes)), 5)
 
 
+@pytest.mark.slow
 def test_a_stop_during_conversion_leaves_a_cache_that_works(serve, tiny, tmp_path, cache_dir):
     model = shutil.copytree(tiny(), tmp_path / "interrupted")
     server = serve(model=model, wait=False)
@@ -149,6 +150,7 @@ def test_non_finite_logits_fail_that_request_alone(serve, each_backend):
         assert server.metric("vllm:num_requests_running") == 1
 
 
+@pytest.mark.slow
 def test_a_crash_loop_exits_with_an_error(serve):
     server = serve(faults={"crash_token": 299})
     for _ in range(5):
@@ -157,6 +159,7 @@ def test_a_crash_loop_exits_with_an_error(serve):
     assert "failed 5 times in a row" in server.log
 
 
+@pytest.mark.slow
 def test_a_hung_worker_is_replaced_but_a_slow_prefill_is_not(serve):
     server = serve("--stall-timeout=1", "--max-num-batched-tokens=4", faults=SLOW | {"load_s": 1.5})
     assert server.complete(prompt=[5] * 400).status_code == 200  # two seconds without a token
@@ -169,6 +172,7 @@ def test_a_hung_worker_is_replaced_but_a_slow_prefill_is_not(serve):
     assert is_gone(worker)
 
 
+@pytest.mark.slow
 def test_a_second_signal_does_not_wait_for_a_hung_worker(serve):
     server = serve()
     (worker := server.worker).suspend()
@@ -235,6 +239,7 @@ def test_the_role_is_not_sent_before_the_first_token(serve):
     assert server.metric("vllm:generation_tokens_total") > 0
 
 
+@pytest.mark.slow
 def test_unseeded_replies_differ_across_restarts(serve):
     first, second = (
         serve().complete(temperature=1, ignore_eos=True).json()["choices"] for _ in range(2)

@@ -52,6 +52,7 @@ def test_logits_and_greedy_text_match_transformers(name, tiny, backend_for):
     assert joined(deltas[0]) == expected[0, len(tokens) :].tolist()
 
 
+@pytest.mark.slow
 def test_experts_sliced_from_a_bfloat16_tensor_keep_their_weights(
     tmp_path, backend_for, monkeypatch
 ):
@@ -64,6 +65,7 @@ def test_experts_sliced_from_a_bfloat16_tensor_keep_their_weights(
     assert models.relative_error(logits_of(executor, TOKENS), expected) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("weights", "low", "high"), [("int8", 1e-3, 0.05), ("int4", 0.05, 0.5)])
 def test_weights_are_compressed_when_asked(weights, low, high, tiny, backend_for):
     loaded = backend_for(tiny(), weights=weights, **FLOAT32_OPENVINO)
@@ -74,6 +76,7 @@ def test_weights_are_compressed_when_asked(weights, low, high, tiny, backend_for
     assert loaded.weight_bytes < backend_for(tiny(), **FLOAT32_OPENVINO).weight_bytes / 3
 
 
+@pytest.mark.slow
 def test_large_models_are_not_compressed_unasked(tmp_path, backend_for, monkeypatch):
     monkeypatch.setattr("optimum.exporters.openvino.__main__._MAX_UNCOMPRESSED_SIZE", 1)
     got = logits_of(
@@ -110,6 +113,7 @@ def test_a_folder_of_ir_is_served_as_it_is(exported, tiny, tmp_path, backend_for
         backend_for(tmp_path, weights="int8")
 
 
+@pytest.mark.slow
 def test_longrope_factors_follow_the_context_and_not_the_neighbours(tmp_path, backend_for):
     factors = {"short": np.linspace(1, 1.5, 16).tolist(), "long": np.linspace(1, 9, 16).tolist()}
 

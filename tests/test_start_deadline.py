@@ -63,6 +63,7 @@ def start(serve, backend_for, tiny, tmp_path):
     return start
 
 
+@pytest.mark.slow
 def test_a_slow_start_goes_on_and_a_replacement_that_hangs_ends_the_server(start):
     server = start("be_slow hang").wait_ready()
     time.sleep(STALL_S * 1.5)  # an idle worker that is ready is left alone
@@ -72,6 +73,7 @@ def test_a_slow_start_goes_on_and_a_replacement_that_hangs_ends_the_server(start
     assert "made no progress for 1 s (--start-stall-timeout)" in server.log.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_start_that_is_busy_for_ever_ends_at_the_deadline(start):
     server = start("spin", "--start-timeout=3")
     processes = [server.worker, *wait_for(server.worker.children)]
