@@ -74,10 +74,8 @@ class Rotations:
     def feed(self, batch: Batch) -> None:
         # Angles are rounded to float32, as they were in training.
         angles = np.outer(batch.positions.astype(np.float32), self._frequencies).astype(np.float64)
-        turns, gain = (
-            self.turns[: len(angles), :, : 2 * angles.shape[1]],
-            np.float32(self._rope.gain),
-        )
+        turns = self.turns[: len(angles), :, : 2 * len(self._frequencies)]
+        gain = np.float32(self._rope.gain)
         turns[:, 0, ::2] = turns[:, 0, 1::2] = np.cos(angles) * gain
         turns[:, 1, 1::2] = sines = np.sin(angles) * gain
         turns[:, 1, ::2] = -sines
