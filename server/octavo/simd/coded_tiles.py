@@ -46,10 +46,10 @@ from octavo.simd.target import TARGET
 from octavo.simd.tiles import (
     STRIPS,
     Int8Product,
-    emit_correction,
+    emit_corrections,
     emit_product,
 )
-from octavo.simd.vector import LANES, vector
+from octavo.simd.vector import LANES, fold, vector
 
 WIDTHS = 2, 3, 4, 5, 6, 8
 TABLE_BITS = 4
@@ -130,12 +130,12 @@ class SpanProduct(NarrowProduct):
 
     Each 16 inputs have their trailer 64 bytes past their start: the scale, their correction and
     their total. The last word is for a span of 32: its correction, and in the next trailer its
-    total. The sizes of the inputs in each half (see `half_totals`) of 16 add up to at most 255.
-    So 16-bit sums hold any levels over 16 inputs, and those up to `level_limit` over 32.
+    total. The inputs keep to `SIZE_LIMIT`, so 16-bit sums hold any levels over 16 of them, and
+    those up to `level_limit` over 32.
     """
 
     operand_bytes, suits_amx = 128, False
-    size_limit, level_limit = 251, 64  # the first is before rounding
+    level_limit = 64
 
     def __init__(self, inputs: int, has_offsets: bool) -> None:
         self.steps, self._has_offsets = inputs // 4, has_offsets
@@ -157,15 +157,15 @@ def store_span_trailers(b: Builder, operand: Value, scales: Value, totals: Value
     for first in range(0, LANES, 16):
         scale, start = b.extract_element(scales, I32(first)), b.add(operand, I64(first))
         write(b, scale, start, SpanProduct.scale_offset)
+        halves = shuffle(b, totals, [first, first + 2])
         for inputs in (16, 32) if first % 32 == 0 else (16,):
-            lanes = [
-                b.extract_element(totals, I32(first + n)) for n in (0, 2, 16, 18)[: inputs // 8]
-            ]
-            halves = lanes if inputs == 16 else [b.fadd(*lanes[::2]), b.fadd(*lanes[1::2])]
-            product = SpanProduct(inputs, True)
+            if inputs == 32:
+                halves = b.fadd(halves, shuffle(b, totals, [first + 16, first + 18]))
+            product, whole = SpanProduct(inputs, True), fold(b, halves, b.fadd, 1)
+            shared = whole if TARGET.byte_dot else halves
             place = b.add(start, I64(product.correction_offset))
-            emit_correction(b, place, *(b.fptosi(half, I32) for half in halves))
-            total = b.fmul(b.fadd(*halves), b.fmul(scale, F32(OFFSET_UNIT)))
+            emit_corrections(b, place, b.fptosi(shared, ir.VectorType(I32, shared.type.count)))
+            total = b.fmul(b.extract_element(whole, I32(0)), b.fmul(scale, F32(OFFSET_UNIT)))
             write(b, total, start, product.total_offset)
 
 

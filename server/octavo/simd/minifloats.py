@@ -158,5 +158,5 @@ def _split_bfloat16(b: Builder, low: Value, high: Value) -> tuple[Value, Value]:
     return even, odd
 
 
-widen_int8, widen_e4m3, widen_e5m2 = map(_widener, (_split_int8, _split_e4m3, _split_e5m2))
+widen_e4m3, widen_e5m2 = map(_widener, (_split_e4m3, _split_e5m2))
 widen_bfloat16 = _widener(_split_bfloat16, planes=2)

@@ -7,7 +7,6 @@ from numba import types
 from numba.core import cgutils
 
 from octavo.simd.llvm import (
-    I32,
     I64,
     Builder,
     Value,
@@ -15,14 +14,13 @@ from octavo.simd.llvm import (
     filled,
     primitive,
     read,
-    viewed,
     write,
 )
 from octavo.simd.memory import LINE_BYTES
 from octavo.simd.portable import FLOATS
 from octavo.simd.target import TARGET
 from octavo.simd.tiles import WHOLE_TILES, Int16Product
-from octavo.simd.vector import VECTOR_BYTES, vector
+from octavo.simd.vector import VECTOR_BYTES, emit_rounded_bits, vector
 
 _PRODUCT = Int16Product()
 _OFFSETS = range(0, LINE_BYTES, TARGET.register_bytes)  # of a line's registers
@@ -70,5 +68,5 @@ def multiply_strip(
 @primitive(types.void, address, vector, vector)
 def store_int16_pairs(b: Builder, target: Value, first: Value, second: Value) -> None:
     """One step of four strips, side by side: 64 columns of two successive inputs, rounded."""
-    low, high = (viewed(b, b.fadd(x, filled(x, 1.5 * 2**23)), I32) for x in (first, second))
+    low, high = (emit_rounded_bits(b, x) for x in (first, second))
     write(b, b.or_(b.and_(low, filled(low, 0xFFFF)), b.shl(high, filled(high, 16))), target)

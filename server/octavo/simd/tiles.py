@@ -10,6 +10,8 @@ integers, a trailer (see each class). A row's result does not depend on the rows
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain, repeat
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -20,6 +22,7 @@ from octavo.simd import amx
 from octavo.simd.instructions import INSTRUCTIONS
 from octavo.simd.llvm import (
     F32,
+    I8,
     I16,
     I32,
     I64,
@@ -32,6 +35,7 @@ from octavo.simd.llvm import (
     multiply_add,
     primitive,
     read,
+    spread,
     stack_room,
     viewed,
     write,
@@ -39,7 +43,7 @@ from octavo.simd.llvm import (
 from octavo.simd.memory import LINE_BYTES
 from octavo.simd.portable import FLOATS, SHORTS, WORDS
 from octavo.simd.target import TARGET
-from octavo.simd.vector import VECTOR_BYTES
+from octavo.simd.vector import LANES, VECTOR_BYTES, emit_rounded_bits, fold_across, narrowed, vector
 from octavo.simd.x86 import add_bfloat16_products
 
 STRIPS = 4
@@ -59,6 +63,14 @@ class Product(ABC):
     operand_step_bytes = 4
     suits_amx = False
     sums_type: ir.VectorType  # they start at zero, which costs a CPU nothing
+    run_steps = 1
+
+    def open_run(self, b: Builder, sums: Value, operand: Value, run: Value) -> Value:
+        """What the next `run_steps` steps accumulate into."""
+        return sums
+
+    def close_run(self, b: Builder, sums: Value, accumulated: Value) -> Value:
+        return accumulated
 
     @abstractmethod
     def accumulate(self, b: Builder, sums: Value, inputs: Value, columns: Value) -> Value:
@@ -74,8 +86,8 @@ class Product(ABC):
 class Int8Product(Product):
     """Panels hold weights plus 128. Operands end with a float32 scale and a correction.
 
-    Without `byte_dot`, the products of each half of the inputs (see `half_totals`) are summed in 16
-    bits, which is nearly twice as fast as widening each pair. That is exact because the quantizers
+    Without `byte_dot`, the products of each half of the inputs (see `largest_half`) are summed in
+    16 bits, which is nearly twice as fast as widening each pair. That is exact: the quantizers
     keep to the limits below: pairs cannot saturate, and by Cauchy-Schwarz a half's sum fits.
     """
 
@@ -84,6 +96,10 @@ class Int8Product(Product):
     sums_type = WORDS if TARGET.byte_dot else SHORTS
     # Before rounding, which adds at most 1 to a pair and sqrt(32) / 2 to a half's norm.
     pair_limit, input_norm_limit, weight_norm_limit = 127, 169, 187
+    # Inputs that lie so far apart share a sum, and so a correction.
+    shared_distances: tuple[int, ...] = (
+        (32, 16, 8, 4, 2, 1) if TARGET.byte_dot else (32, 16, 8, 4, 1)
+    )
 
     def accumulate(self, b: Builder, sums: Value, inputs: Value, columns: Value) -> Value:
         return INSTRUCTIONS.add_byte_products(b, sums, columns, _broadcast(b, inputs))
@@ -94,7 +110,7 @@ class Int8Product(Product):
         correction = _broadcast(b, operand, self.correction_offset)
         sums = b.add(sums, viewed(b, correction, self.sums_type.element))
         scale = _broadcast(b, operand, self.scale_offset)
-        return _add_scaled(b, self.totals(b, sums, columns), scale, before)
+        return add_scaled(b, self.totals(b, sums, columns), scale, before)
 
     def totals(self, b: Builder, sums: Value, columns: Value) -> Value:
         if not TARGET.byte_dot:
@@ -102,18 +118,26 @@ class Int8Product(Product):
         return b.sitofp(sums, FLOATS)
 
 
-def emit_correction(b: Builder, target: Value, first: Value, second: Value) -> None:
-    """From the totals of an int8 operand's halves: minus what the weights' offset will add."""
-    totals = (
-        [b.add(first, second)] if TARGET.byte_dot else [b.trunc(n, I16) for n in (first, second)]
-    )
-    for half, total in enumerate(totals):
-        write(b, b.mul(total, total.type(-INSTRUCTIONS.byte_offset)), target, 2 * half)
+def emit_corrections(b: Builder, target: Value, totals: Value) -> None:
+    """From the totals of the inputs that share a sum: minus what the weights' offset will add."""
+    totals = totals if TARGET.byte_dot else narrowed(b, totals, I16)
+    write(b, b.mul(totals, filled(totals, -INSTRUCTIONS.byte_offset)), target)
 
 
-@primitive(types.void, address, types.int32, types.int32)
-def store_correction(b: Builder, operand: Value, first: Value, second: Value) -> None:
-    emit_correction(b, b.add(operand, I64(Int8Product.correction_offset)), first, second)
+def operand_storer(product: Int8Product) -> Primitive:
+    @primitive(types.void, address, vector, types.float32)
+    def store_operand(b: Builder, target: Value, x: Value, scale: Value) -> None:
+        codes = emit_rounded_bits(b, b.fmul(x, spread(b, b.fdiv(F32(1), scale), LANES)))
+        write(b, narrowed(b, codes, I8), target)
+        write(b, scale, target, product.scale_offset)
+        # What the codes have above their low bits overflows out of the corrections.
+        totals = fold_across(b, codes, b.add, *product.shared_distances)
+        emit_corrections(b, b.add(target, I64(product.correction_offset)), totals)
+
+    return store_operand
+
+
+store_int8_operand = operand_storer(Int8Product())
 
 
 class Int16Product(Product):
@@ -131,7 +155,7 @@ class Int16Product(Product):
         self, b: Builder, sums: Value, operand: Value, before: Value, columns: Value = None
     ) -> Value:
         scale = _broadcast(b, operand, self.scale_offset)
-        return _add_scaled(b, b.sitofp(sums, FLOATS), scale, before)
+        return add_scaled(b, b.sitofp(sums, FLOATS), scale, before)
 
 
 class Bfloat16Product(Product):
@@ -157,7 +181,7 @@ class Bfloat16Product(Product):
         return b.fadd(sums, before)
 
 
-def _add_scaled(b: Builder, sums: Value, scale: Value, before: Value) -> Value:
+def add_scaled(b: Builder, sums: Value, scale: Value, before: Value) -> Value:
     return multiply_add(b, sums, viewed(b, scale, F32), before)
 
 
@@ -175,6 +199,9 @@ class _Strips(NamedTuple):
     def line(self, b: Builder, strip: Value, step: Value) -> Value:
         offset = b.add(b.mul(strip, self.strip_stride), b.mul(step, self.step_stride))
         return b.add(self.start, offset)
+
+    def skipping(self, b: Builder, steps: Value) -> "_Strips":
+        return self._replace(start=self.line(b, I64(0), steps))
 
 
 def _emit_tile(
@@ -194,18 +221,23 @@ def _emit_tile(
     with cgutils.for_range_slice(b, I64(0), I64(STRIPS), I64(strips)) as (first, _):
         zeros = [product.sums_type(None)] * strips * per_strip
         cells = [[cgutils.alloca_once_value(b, zero) for zero in zeros] for _ in row_operands]
-        with cgutils.for_range(b, I64(product.steps)) as step:
-            columns = []
-            for strip in (b.add(first, I64(n)) for n in range(strips)):
-                emit_prefetch(b, later.line(b, strip, step.index))
-                line = panel.line(b, strip, step.index)
-                columns += [
-                    read(b, WORDS, line, n * TARGET.register_bytes) for n in range(per_strip)
-                ]
-            for operand, row_cells in zip(row_operands, cells, strict=True):
-                inputs = _advance(b, operand, step.index, product.operand_step_bytes)
-                for cell, column in zip(row_cells, columns, strict=True):
-                    b.store(product.accumulate(b, b.load(cell), inputs, column), cell)
+        own_strips = [b.add(first, I64(n)) for n in range(strips)]
+        with cgutils.for_range(b, I64(product.steps // product.run_steps)) as run:
+            open_sums = [
+                [product.open_run(b, b.load(cell), operand, run.index) for cell in own]
+                for operand, own in zip(row_operands, cells, strict=True)
+            ]
+            first_step = b.mul(run.index, I64(product.run_steps))
+            here, ahead = panel.skipping(b, first_step), later.skipping(b, first_step)
+            for step in range(product.run_steps):
+                columns = _read_step(b, here, ahead, own_strips, I64(step))
+                for operand, own in zip(row_operands, open_sums, strict=True):
+                    inputs = _advance(
+                        b, operand, b.add(first_step, I64(step)), product.operand_step_bytes
+                    )
+                    own[:] = map(partial(product.accumulate, b), own, repeat(inputs), columns)
+            for cell, total in zip(chain(*cells), chain(*open_sums), strict=True):
+                b.store(product.close_run(b, b.load(cell), total), cell)
         target = _advance(b, sums, first, LINE_BYTES)
         tops = [
             b.add(panel.line(b, b.add(first, I64(strip)), I64(0)), I64(n * TARGET.register_bytes))
@@ -215,6 +247,17 @@ def _emit_tile(
         for row, operand in enumerate(row_operands):
             own = b.add(target, I64(row * VECTOR_BYTES))
             _finish_row(b, product, [b.load(cell) for cell in cells[row]], operand, own, tops)
+
+
+def _read_step(
+    b: Builder, panel: _Strips, later: _Strips, strips: list[Value], step: Value
+) -> list[Value]:
+    registers = []
+    for strip in strips:
+        emit_prefetch(b, later.line(b, strip, step))
+        line = panel.line(b, strip, step)
+        registers += [read(b, WORDS, line, n) for n in range(0, LINE_BYTES, TARGET.register_bytes)]
+    return registers
 
 
 def _finish_row(
@@ -310,7 +353,7 @@ class _PanelProduct:
 
         def tile(count: int, first: Value) -> None:
             steps_before = b.mul(b.udiv(first, I64(tall)), I64(product.steps))
-            own = ahead._replace(start=ahead.line(b, I64(0), steps_before))
+            own = ahead.skipping(b, steps_before)
             _emit_tile(b, product, count, *self._row(first), self.strips, own)
 
         left_over = b.urem(self.rows, I64(tall))
@@ -327,7 +370,7 @@ class _PanelProduct:
         return sums, _advance(self.b, self.operands, index, self.product.operand_bytes)
 
 
-def _multiplier(product: Product) -> Primitive:
+def multiplier(product: Product) -> Primitive:
     count, place = types.int64, types.UniTuple(types.int64, 2)
 
     @primitive(types.void, address, address, count, place, place, count)
@@ -346,6 +389,6 @@ def _multiplier(product: Product) -> Primitive:
     return multiply
 
 
-multiply_int8 = _multiplier(Int8Product())
-multiply_int16 = _multiplier(Int16Product())
-multiply_bfloat16 = _multiplier(Bfloat16Product())
+multiply_int8 = multiplier(Int8Product())
+multiply_int16 = multiplier(Int16Product())
+multiply_bfloat16 = multiplier(Bfloat16Product())

@@ -6,6 +6,7 @@ Nothing here is reassociated, so a result never depends on what else is being co
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -126,26 +127,36 @@ def keep_from(b: Builder, x: Value, floor: Value, filler: Value) -> Value:
     return b.select(b.fcmp_ordered(">=", x, spread(b, floor, LANES)), x, spread(b, filler, LANES))
 
 
-def _fold(b: Builder, x: Value, combine: Callable[[Value, Value], Value], lanes: int) -> Value:
+def fold(b: Builder, x: Value, combine: Callable[[Value, Value], Value], lanes: int) -> Value:
     while (half := x.type.count // 2) >= lanes:
         x = combine(shuffle(b, x, range(half)), shuffle(b, x, range(half, 2 * half)))
     return x
 
 
+def fold_across(
+    b: Builder, x: Value, combine: Callable[[Value, Value], Value], *distances: int
+) -> Value:
+    """For each distance in turn, combines the lanes that lie so far apart: half as many remain."""
+    for distance in distances:
+        firsts = [lane for lane in range(x.type.count) if not lane & distance]
+        x = combine(shuffle(b, x, firsts), shuffle(b, x, [lane + distance for lane in firsts]))
+    return x
+
+
 @primitive(types.float32, vector)
 def total(b: Builder, x: Value) -> Value:
-    return b.extract_element(_fold(b, x, b.fadd, 1), I32(0))
+    return b.extract_element(fold(b, x, b.fadd, 1), I32(0))
 
 
 @primitive(types.float32, vector)
 def largest(b: Builder, x: Value) -> Value:
-    return b.extract_element(_fold(b, x, lambda x, y: emit_maximum(b, x, y), 1), I32(0))
+    return b.extract_element(fold(b, x, lambda x, y: emit_maximum(b, x, y), 1), I32(0))
 
 
 @primitive(types.boolean, vector, types.float32)
 def exceeds(b: Builder, x: Value, limit: Value) -> Value:
     """`largest(x) > limit`, but sooner."""
-    eight = _fold(b, x, lambda x, y: emit_maximum(b, x, y), 8)
+    eight = fold(b, x, lambda x, y: emit_maximum(b, x, y), 8)
     return b.icmp_unsigned(
         "!=", b.bitcast(b.fcmp_ordered(">", eight, spread(b, limit, 8)), I8), I8(0)
     )
@@ -158,15 +169,23 @@ def first_lane_with(b: Builder, x: Value, number: Value) -> Value:
     return b.cttz(lanes, ir.IntType(1)(0))
 
 
-@primitive(types.UniTuple(types.float32, 2), vector)
-def half_totals(b: Builder, x: Value) -> Value:
-    """The totals of lanes 0, 1, 4, 5, ... and of lanes 2, 3, 6, 7, ..."""
-    four = _fold(b, x, b.fadd, 4)
-    pairs = b.fadd(four, shuffle(b, four, [1, 0, 3, 2]))
-    result = ir.ArrayType(F32, 2)(None)
-    for half in range(2):
-        result = b.insert_value(result, b.extract_element(pairs, I32(2 * half)), half)
-    return result
+def _largest_sum(*distances: int) -> Primitive:
+    @primitive(types.float32, vector)
+    def largest_sum(b: Builder, x: Value) -> Value:
+        # AVX2 adds neighbours best in this order, and only the largest sum matters.
+        sums = fold_across(b, x, b.fadd, *distances)
+        if distances == (1,):
+            sums = shuffle(
+                b, sums, [n + k for n in range(0, 32, 8) for k in (0, 1, 4, 5, 2, 3, 6, 7)]
+            )
+        return b.extract_element(fold(b, sums, partial(emit_maximum, b), 1), I32(0))
+
+    return largest_sum
+
+
+largest_pair = _largest_sum(1)
+# One half is lanes 0, 1, 4, 5, ... and the other 2, 3, 6, 7, ...: of all 64, or of each 16.
+largest_half, largest_half_of_16 = _largest_sum(32, 16, 8, 4, 1), _largest_sum(8, 4, 1)
 
 
 def _swapper(distance: int) -> Primitive:
@@ -227,11 +246,19 @@ def nearest_integer(b: Builder, x: Value) -> Value:
     return b.fsub(b.fadd(x, _ROUNDER), _ROUNDER)
 
 
+def emit_rounded_bits(b: Builder, x: Value) -> Value:
+    """Words that hold the nearest integers plus a multiple of 2**22."""
+    return viewed(b, b.fadd(x, _ROUNDER), I32)
+
+
+def narrowed(b: Builder, words: Value, element: ir.Type) -> Value:
+    return b.trunc(words, ir.VectorType(element, words.type.count))
+
+
 def _integer_store(element: ir.Type) -> Callable[..., None]:
     @primitive(types.void, address, vector)
     def store_rounded(b: Builder, target: Value, x: Value) -> None:
-        bits = viewed(b, b.fadd(x, _ROUNDER), I32)
-        write(b, b.trunc(bits, ir.VectorType(element, LANES)), target)
+        write(b, narrowed(b, emit_rounded_bits(b, x), element), target)
 
     return store_rounded
 

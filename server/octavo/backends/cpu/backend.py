@@ -4,7 +4,7 @@ import contextlib
 import logging
 
 from octavo.backends.cpu.cache_layout import CacheLayout
-from octavo.backends.cpu.entry import AUTO_CACHES, Measurements, open_entry
+from octavo.backends.cpu.entry import AUTO_CACHE, Measurements, open_entry
 from octavo.backends.cpu.executor import CpuExecutor
 from octavo.backends.cpu.kernels.layout import IMPORTED, INT8
 from octavo.backends.cpu.kernels.pages import BLOCK_TOKENS, CACHE_FORMATS
@@ -28,12 +28,12 @@ from octavo.simd.kernel_cache import expected_instruction_set, load_kernels
 
 log = logging.getLogger(__name__)
 
+_DEFAULT = "the default; layers that it would harm stay in bf16"
 _DEFAULT_WEIGHTS = {
-    "auto": "the default; layers that it would harm stay in bf16",
+    "auto": _DEFAULT,
     STORED: "the default: the checkpoint's own values, as narrow as it has them",
 }
 _STORED_GROWTH = 1.1  # since scales are held in 16 bits
-_AUTO_CACHE = "the default; a model that it would harm gets int8, and some layers perhaps bf16"
 _DENSE_STEP_TOKENS, _MOST_STEP_TOKENS = 192, 1024
 
 
@@ -61,11 +61,11 @@ class CpuBackend(PagedBackend):
 
         self.plan = plan = Plan(
             {"auto": "int8", STORED: str(stored.method)}.get(self._weights, weights),
-            AUTO_CACHES[0] if cache == "auto" else cache,
+            AUTO_CACHE if cache == "auto" else cache,
             {},
         )
         weights_reason = _DEFAULT_WEIGHTS.get(self._weights, "from --weights")
-        cache_reason = _AUTO_CACHE if cache == "auto" else "from --kv-cache-dtype"
+        cache_reason = _DEFAULT if cache == "auto" else "from --kv-cache-dtype"
         kernels = expected_instruction_set(settings.cache_dir, checks_with(spec, self._weights))
         plan.reasons = {
             "Back end": f"with {kernels.name} kernels",
@@ -76,13 +76,10 @@ class CpuBackend(PagedBackend):
 
     def load(self) -> Loaded:
         settings, spec = self.settings, self._spec
-        if len(self.host.own_nodes) > 1:
-            interleave_memory(self.host.own_nodes)
+        interleave_memory(self.host.own_nodes)
         kernels = load_kernels(settings.cache_dir, checks_with(spec, self._weights))
         weights, measured = open_entry(settings, self.model, spec, self._weights, self.threads)
-        bf16_cache = []
-        if settings.kv_cache_dtype == "auto":
-            self.plan.kv_cache_dtype, bf16_cache = measured.auto_cache, measured.bf16_cache
+        bf16_cache = measured.bf16_cache if settings.kv_cache_dtype == "auto" else []
         self._log_cost(measured, bf16_cache)
         if self._weights == STORED:
             _log_widening(weights)

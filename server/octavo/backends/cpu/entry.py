@@ -14,7 +14,7 @@ from octavo.simd.coded_tiles import OFFSET_UNIT
 from octavo.simd.tiles import STRIPS, Int8Product
 
 MEASUREMENTS_FILE = "measurements.json"
-AUTO_CACHES = "fp8_e4m3", "int8"  # of one size: `auto` is the first that a model can afford
+AUTO_CACHE = "int8"
 
 _HERE = Path(__file__).parent
 _MODELS = _HERE.parents[1] / "models"
@@ -35,7 +35,6 @@ _PANEL_FORMAT = STRIPS, Int8Product.weight_norm_limit, OFFSET_UNIT, Coding.dtype
 
 class Measurements(msgspec.Struct, frozen=True):
     bf16_weights: list[int]  # the layers that `auto` spares; one past the last is the LM head
-    auto_cache: str
     bf16_cache: list[int]
     kl: dict[str, float]  # from the bf16 model, with these weights and each --kv-cache-dtype
 

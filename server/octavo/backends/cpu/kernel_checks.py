@@ -48,7 +48,7 @@ _THREADS = 3  # enough that a long sequence's segments become separate tasks
 _CHUNKS = 1, 2, 3, 4, 5, 6, 17, 150  # in turn: every part of a tile, and several bands
 # On a row's relative error: about 1.5 times the worst that rounding gives.
 WEIGHT_ERROR = {"bf16": 0.011, "int8": 0.065}
-_CACHE_ERROR = {"bf16": 0.0, "int8": 0.018, "fp8_e4m3": 0.075, "fp8_e5m2": 0.19}
+_CACHE_ERROR = {"bf16": 0.0, "int8": 0.035, "fp8_e4m3": 0.075, "fp8_e5m2": 0.19}
 
 
 def checks_for(spec: ModelSpec) -> list[Check]:

@@ -18,7 +18,7 @@ def interleave_memory(nodes: Collection[int]) -> None:
 
     Else the weights lie on whichever node read them first, and only its memory's bandwidth counts.
     """
-    if not (numbers := _SYSTEM_CALLS.get(platform.machine())):
+    if len(nodes) < 2 or not (numbers := _SYSTEM_CALLS.get(platform.machine())):
         return
     get_policy, set_policy = numbers
     call, word = ctypes.CDLL(None, use_errno=True).syscall, ctypes.c_long

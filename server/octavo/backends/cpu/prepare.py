@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from octavo.backends.cpu.accuracy import AccuracyCheck, Variant
 from octavo.backends.cpu.convert import convert, embedding_rows
-from octavo.backends.cpu.entry import AUTO_CACHES, MEASUREMENTS_FILE, Measurements
+from octavo.backends.cpu.entry import AUTO_CACHE, MEASUREMENTS_FILE, Measurements
 from octavo.backends.cpu.kernels.layout import Matrix
 from octavo.backends.cpu.kernels.pages import CACHE_FORMATS
 from octavo.backends.cpu.layer_runner import LayerRunner
@@ -58,6 +58,7 @@ class _Preparation:
     ) -> None:
         config, self._name, self._pool = model.description.config, model.source.name, pool
         self._spec = spec = read_spec(config)
+        self._stages = frozenset(range(len(spec.stages)))
         self._checkpoint = open_checkpoint(model)
         self._weights, self._writer = weights, WeightsWriter(spec, folder)
         calibration = [passage.tokens for passage in passages(model, "calibration")]
@@ -77,10 +78,8 @@ class _Preparation:
         weights, quantizer = self._weights, self._quantizer
         if weights in CODE_BITS:
             quantizer.widths = self._choose_widths(CODE_BITS[weights])
-        stages = frozenset(range(len(self._spec.stages)))
-        narrow_weights = Variant(weights=frozenset() if weights == "bf16" else stages)
-        caches = [Variant(cache=stages, cache_format=name) for name in AUTO_CACHES]
-        with progress("Converting weights", len(stages)) as advance:
+        narrow_cache = Variant(cache=self._stages, cache_format=AUTO_CACHE)
+        with progress("Converting weights", len(self._stages)) as advance:
 
             def write(stage: int) -> tuple[Matrices, Matrices]:
                 exact = self._convert(stage)
@@ -89,36 +88,41 @@ class _Preparation:
                 advance()
                 return exact, served
 
-            costs = self._check.measure([narrow_weights, *caches], write)
+            cache_cost = self._check.measure([narrow_cache], write)[narrow_cache]
         table = quantizer.table or embedding_rows(self._spec, self._checkpoint)
         self._writer.write_embeddings(table, quantizer.is_tied)
         self._checkpoint.check_all_read(self._spec.unused)
-        narrow_cache = next((cache for cache in caches if costs[cache] <= _CACHE_LIMIT), caches[-1])
-        if np.isnan(costs[narrow_cache]):
+        if np.isnan(cache_cost):
             raise OctavoError(f"{self._name} computes NaN on plain text: its weights are damaged.")
 
-        limits = {narrow_cache: _CACHE_LIMIT}
-        if weights in ("auto", STORED):
-            limits[narrow_weights] = _TOTAL_LIMIT - min(costs[narrow_cache], _CACHE_LIMIT)
-        spared = self._spare({v: limit for v, limit in limits.items() if not costs[v] <= limit})
+        kl, narrow_weights = self._measure_as_stored(narrow_cache), Variant(weights=self._stages)
+        limits = {narrow_cache: _CACHE_LIMIT} if cache_cost > _CACHE_LIMIT else {}
+        rest = _TOTAL_LIMIT - min(cache_cost, _CACHE_LIMIT)
+        if weights in ("auto", STORED) and not kl["bf16"] <= rest:
+            limits[narrow_weights] = rest
+        if not limits:
+            return Measurements([], [], kl)
+        spared, written = self._spare(limits), self._writer.open().stages
         bf16_weights, bf16_cache = spared.get(narrow_weights, []), spared.get(narrow_cache, [])
-        written = self._writer.open().stages
         for stage in bf16_weights:
             self._writer.write(stage, self._convert(stage, written[stage]))
+        kl = self._measure_as_stored(narrow_cache.sparing(bf16_cache))
+        return Measurements(bf16_weights, bf16_cache, kl)
 
-        as_served = {name: Variant(stages, stages, name) for name in CACHE_FORMATS}
-        as_served["auto"] = replace(narrow_cache.sparing(bf16_cache), weights=stages)
+    def _measure_as_stored(self, auto_cache: Variant) -> dict[str, float]:
+        """With each --kv-cache-dtype."""
+        stages, stored = self._stages, self._writer.open()
+        variants = {name: Variant(stages, stages, name) for name in CACHE_FORMATS}
+        variants["auto"] = replace(auto_cache, weights=stages)
         with progress("Measuring the cache formats", len(stages)) as advance:
-            stored = self._writer.open()
 
             def read(stage: int) -> tuple[Matrices, Matrices]:
                 advance()
                 return {}, stored.stages[stage]
 
             embedded = stored.embed(self._evaluator.batch.token_ids)
-            costs = self._check.measure(as_served.values(), read, embedded)
-        kl = {name: costs[variant] for name, variant in as_served.items()}
-        return Measurements(bf16_weights, narrow_cache.cache_format, bf16_cache, kl)
+            costs = self._check.measure(variants.values(), read, embedded)
+        return {name: costs[variant] for name, variant in variants.items()}
 
     def _convert(self, stage: int, stored: Matrices | None = None) -> Matrices:
         """With the constants that were `stored`, since a table of them takes long to work out."""
@@ -157,8 +161,6 @@ class _Preparation:
         return share_bits(harms, mean_bits)
 
     def _spare(self, limits: dict[Variant, float]) -> dict[Variant, list[int]]:
-        if not limits:
-            return {}
         stored = self._writer.open().stages
         with progress("Finding the layers to keep in bf16", 2 * len(stored)) as advance:
 

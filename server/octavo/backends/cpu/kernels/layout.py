@@ -8,7 +8,7 @@ from octavo.simd.structs import Address, Integers, Struct, numba_type
 from octavo.simd.vector import LANES
 
 # Number formats of the matrix product. The last two are codes: our own, or a quantized file's.
-INT8, INT16, BFLOAT16, NARROW, IMPORTED = range(5)
+INT8, PAGE_INT8, INT16, BFLOAT16, NARROW, IMPORTED = range(6)
 # The rows that an op works on: all; all in their places, skipping those with no logits; or only
 # those with logits, moved together.
 ALL_ROWS, NEEDED_ROWS, LOGIT_ROWS = range(3)
@@ -82,8 +82,9 @@ def count_row_tasks(step: Step, rows: int, most_rows: int) -> int:
 
 
 @inline
-def rows_of_task(rows: int, tasks: int, task: int) -> tuple[int, int]:
-    return task * rows // tasks, (task + 1) * rows // tasks
+def even_share(items: int, parts: int, part: int) -> tuple[int, int]:
+    """Its first item, and its end."""
+    return part * items // parts, (part + 1) * items // parts
 
 
 @inline

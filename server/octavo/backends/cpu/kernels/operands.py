@@ -1,26 +1,31 @@
 """Turning vectors into operands of the matrix product, in any format."""
 
+from typing import Any
+
 import numpy as np
 
-from octavo.backends.cpu.kernels.layout import BFLOAT16, IMPORTED, INT16, NARROW, Matrix
+from octavo.backends.cpu.kernels.layout import BFLOAT16, IMPORTED, INT16, NARROW, PAGE_INT8, Matrix
 from octavo.simd.coded_tiles import NarrowProduct, SpanProduct, store_span_trailers
 from octavo.simd.compiler import inline, kernel
 from octavo.simd.memory import store_float
 from octavo.simd.minifloats import store_bfloat16_operand
+from octavo.simd.page_tiles import SIZE_LIMIT, PageProduct, store_page_operand
 from octavo.simd.target import TARGET
 from octavo.simd.tiles import (
     Bfloat16Product,
     Int8Product,
     Int16Product,
-    store_correction,
+    store_int8_operand,
 )
 from octavo.simd.vector import (
     VECTOR_BYTES,
     Vector,
     absolute,
     hadamard,
-    half_totals,
     largest,
+    largest_half,
+    largest_half_of_16,
+    largest_pair,
     load,
     maximum,
     nearest_integer,
@@ -36,7 +41,7 @@ from octavo.simd.vector import (
     total,
 )
 
-_PRODUCTS = Int8Product, Int16Product, Bfloat16Product, NarrowProduct, SpanProduct
+_PRODUCTS = Int8Product, PageProduct, Int16Product, Bfloat16Product, NarrowProduct, SpanProduct
 OPERAND_BYTES = tuple(product.operand_bytes for product in _PRODUCTS)
 PANEL_BYTES = tuple(product.steps * VECTOR_BYTES for product in _PRODUCTS[:NARROW])
 LARGEST_OPERAND_BYTES = VECTOR_BYTES  # in any format, for any instruction set
@@ -44,8 +49,7 @@ _NATIVE_BFLOAT16 = TARGET.bfloat16
 
 _PER_PAIR = np.float32(1 / Int8Product.pair_limit)
 _PER_NORM = np.float32(1 / Int8Product.input_norm_limit)
-_PER_SIZE = np.float32(1 / SpanProduct.size_limit)
-_INT8_SCALE = Int8Product.scale_offset
+_PER_SIZE = np.float32(1 / SIZE_LIMIT)
 _PER_INT16, _INT16_SCALE = np.float32(1 / Int16Product.input_limit), Int16Product.scale_offset
 ONE, TINY = np.float32(1), np.float32(1e-30)
 
@@ -65,9 +69,23 @@ def at_least(number: Vector, floor: Vector) -> Vector:
 
 @inline
 def write_operand(number_format: int, target: int, x: Vector) -> None:
-    """For INT16 and BFLOAT16."""
-    if number_format == INT16:
-        scale = at_least(largest(absolute(x)) * _PER_INT16, TINY)
+    """For the formats that attention multiplies in."""
+    store_operand(number_format, target, x, operand_scale(number_format, absolute(x)))
+
+
+@inline
+def operand_scale(number_format: int, sizes: Vector) -> Any:
+    if number_format == PAGE_INT8:
+        least = max(largest_pair(sizes) * _PER_PAIR, TINY)
+        return at_least(largest_half_of_16(sizes) * _PER_SIZE, least)
+    return at_least(largest(sizes) * _PER_INT16, TINY) if number_format == INT16 else ONE
+
+
+@inline
+def store_operand(number_format: int, target: int, x: Vector, scale: Any) -> None:
+    if number_format == PAGE_INT8:
+        store_page_operand(target, x, scale)
+    elif number_format == INT16:
         store_int16(target, x * (ONE / scale))
         store_float(target + _INT16_SCALE, scale)
     elif _NATIVE_BFLOAT16:
@@ -83,22 +101,16 @@ def write_input(matrix: Matrix, operands: int, group: int, row: int, rows: int, 
     x *= load(matrix.input_scales + group * VECTOR_BYTES)
     if matrix.format == IMPORTED:
         _write_spans(target, x)
-    elif matrix.format == BFLOAT16 or matrix.format == INT16:
-        write_operand(matrix.format, target, x)
+    elif matrix.format == BFLOAT16:
+        write_operand(BFLOAT16, target, x)
     else:
         _write_int8(target, hadamard(x))
 
 
 @inline
 def _write_int8(target: int, x: Vector) -> None:
-    peak = largest(maximum(absolute(x), absolute(x + swap_neighbours(x))))
-    first, second = half_totals(x * x)
-    scale = at_least(np.sqrt(at_least(first, second)) * _PER_NORM, max(peak * _PER_PAIR, TINY))
-    x = nearest_integer(x * (ONE / scale))
-    store_int8(target, x)
-    store_float(target + _INT8_SCALE, scale)
-    first, second = half_totals(x)
-    store_correction(target, np.int32(first), np.int32(second))
+    least = max(largest_pair(absolute(x)) * _PER_PAIR, TINY)
+    store_int8_operand(target, x, at_least(np.sqrt(largest_half(x * x)) * _PER_NORM, least))
 
 
 @inline

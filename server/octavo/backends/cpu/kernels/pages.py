@@ -3,14 +3,15 @@
 A page holds 16 tokens of one head: the keys, the values, then (in scaled formats) 16 key scales and
 16 value scales. Each side is, for each group of the head, 16 cells. A cell is a line of 16 columns
 by 4 inputs of the product that will read it: columns are tokens for keys and channels for values.
-So a cell widens straight into a panel. bfloat16 cells are two lines: low bytes, then high bytes.
+So an int8 cell is a line of a panel, and the others widen straight into two. bfloat16 cells are
+two lines: low bytes, then high bytes.
 """
 
 from typing import Any
 
 import numpy as np
 
-from octavo.backends.cpu.kernels.layout import BFLOAT16, INT16, Step
+from octavo.backends.cpu.kernels.layout import BFLOAT16, INT16, PAGE_INT8, Step
 from octavo.backends.cpu.kernels.operands import ONE, TINY, at_least
 from octavo.simd.compiler import inline, kernel
 from octavo.simd.memory import LINE_BYTES, copy_byte, copy_line, prefetch, store_float
@@ -25,7 +26,6 @@ from octavo.simd.minifloats import (
     widen_bfloat16,
     widen_e4m3,
     widen_e5m2,
-    widen_int8,
 )
 from octavo.simd.structs import Address, Struct
 from octavo.simd.tiles import STRIPS
@@ -40,7 +40,7 @@ CACHE_FORMATS = {
     "fp8_e5m2": CACHE_E5M2,
     "bf16": CACHE_BFLOAT16,
 }
-PRODUCT_FORMATS = INT16, INT16, BFLOAT16, BFLOAT16  # that each is widened to
+PRODUCT_FORMATS = INT16, PAGE_INT8, BFLOAT16, BFLOAT16  # that each is multiplied in
 KEYS, VALUES = range(2)
 CELLS = 16
 WIDE_STRIP_BYTES = CELLS * 2 * ODD_OFFSET
@@ -135,7 +135,7 @@ def write_head(
         if cache_format == CACHE_E4M3:
             store_e4m3(codes, x)
         elif cache_format == CACHE_INT8:
-            store_int8(codes, x)
+            store_int8(codes, x + 128.0)
         elif cache_format == CACHE_E5M2:
             store_e5m2(codes, x)
         else:
@@ -148,8 +148,8 @@ def write_head(
                 else:
                     cell, column, depth = (token & ~3) + (channel >> 4), channel & 15, token
                 line = cells + (cell * planes + plane) * LINE_BYTES
-                target = line + 4 * column + _PLACE_IN_CELL[depth & 3]
-                copy_byte(target, codes + channel * planes + plane)
+                place = depth & 3 if cache_format == CACHE_INT8 else _PLACE_IN_CELL[depth & 3]
+                copy_byte(line + 4 * column + place, codes + channel * planes + plane)
 
 
 @kernel
@@ -162,7 +162,7 @@ def read_page(
     scales: int,
     later: int,
 ) -> None:
-    """Widen one side of a page into its `slot` of four in `panels`, and prefetch the same
+    """Put one side of a page into its `slot` of four in `panels`, and prefetch the same
     quarter of page `later`."""
     cache_format, groups = pages.format, pages.groups
     cell_bytes = LINE_BYTES * (2 if cache_format == CACHE_BFLOAT16 else 1)
@@ -176,12 +176,12 @@ def read_page(
             else:
                 step, strip = slot * (BLOCK_TOKENS // 4) + (cell >> 2), cell & 3
             target = panels + group * WIDE_PANEL_BYTES + strip * WIDE_STRIP_BYTES
-            target += step * 2 * ODD_OFFSET
+            target += step * (LINE_BYTES if cache_format == CACHE_INT8 else 2 * ODD_OFFSET)
             prefetch(later + (group * CELLS + cell) * stride)
             if cache_format == CACHE_E4M3:
                 widen_e4m3(target, page + offset)
             elif cache_format == CACHE_INT8:
-                widen_int8(target, page + offset)
+                copy_line(target, page + offset)
             elif cache_format == CACHE_E5M2:
                 widen_e5m2(target, page + offset)
             else:

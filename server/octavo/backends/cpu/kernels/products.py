@@ -2,11 +2,12 @@
 compiled once and called by address."""
 
 from octavo.backends.cpu.kernels.coded import imported_product, narrow_product
-from octavo.backends.cpu.kernels.layout import BFLOAT16, IMPORTED, INT8, INT16, NARROW
+from octavo.backends.cpu.kernels.layout import BFLOAT16, IMPORTED, INT8, INT16, NARROW, PAGE_INT8
 from octavo.simd import tiles
 from octavo.simd.compiler import Entry, entry, inline
 from octavo.simd.linker import call_entry
 from octavo.simd.llvm import Primitive
+from octavo.simd.page_tiles import multiply_pages
 from octavo.simd.tiles import Place
 
 
@@ -29,6 +30,7 @@ def _product(name: str, primitive: Primitive) -> Entry[..., None]:
 
 PRODUCTS: dict[int, Entry[..., None]] = {
     INT8: _product("int8", tiles.multiply_int8),
+    PAGE_INT8: _product("page_int8", multiply_pages),
     INT16: _product("int16", tiles.multiply_int16),
     BFLOAT16: _product("bfloat16", tiles.multiply_bfloat16),
     NARROW: narrow_product,

@@ -8,7 +8,7 @@ The thread that finishes an op plans the next, and announces how many tasks that
 from collections.abc import Sequence
 from typing import Any
 
-from octavo.backends.cpu.kernels.layout import Matrix, Step
+from octavo.backends.cpu.kernels.layout import Matrix, Step, even_share
 from octavo.backends.cpu.kernels.operands import panel_start
 from octavo.simd.amx import claim_tiles, release_tiles
 from octavo.simd.compiler import inline, kernel
@@ -66,7 +66,7 @@ def run_step(job: Job, thread: int) -> None:
         _announce(job, thread, 0)
     for index in range(table.length):
         coming = table.ops[index].coming
-        later = panel_start(coming, _queue_start(thread, job.step.threads, coming.panels))
+        later = panel_start(coming, even_share(coming.panels, job.step.threads, thread)[0])
         tasks = _await_tasks(_counters(job, index), later, _EARLY_BYTES if coming.panels else 0)
         if index + 1 < table.length:  # what this op or the next will wait for
             following = table.ops[index + 1].coming
@@ -116,19 +116,14 @@ def _await_tasks(counters: int, later: int, later_bytes: int) -> Any:
 
 
 @inline
-def _queue_start(queue: int, queues: int, tasks: int) -> Any:
-    return queue * tasks // queues
-
-
-@inline
 def _work_on(job: Job, thread: int, index: int, tasks: int) -> None:
     """Tasks are reported queue by queue, so that the next op never waits for a search."""
     op, counters, queues = job.table.ops[index], _counters(job, index), job.step.threads
     for turn in range(queues):
         queue, done = (thread + turn) % queues, 0
         counter = counters + (EXTRA_COUNTERS + queue) * LINE_BYTES
-        start = _queue_start(queue, queues, tasks)
-        size = _queue_start(queue + 1, queues, tasks) - start
+        start, end = even_share(tasks, queues, queue)
+        size = end - start
         while size and observe(counter) < size:  # many can read a line at once, but only one add
             place = add_to(counter, 1)
             if place < size:

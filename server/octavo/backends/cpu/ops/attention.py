@@ -13,7 +13,13 @@ import numpy as np
 from octavo.backends.cpu.kernels import softmax
 from octavo.backends.cpu.kernels.activations import soft_cap
 from octavo.backends.cpu.kernels.layout import Step, is_skipped
-from octavo.backends.cpu.kernels.operands import ONE, OPERAND_BYTES, write_input, write_operand
+from octavo.backends.cpu.kernels.operands import (
+    ONE,
+    OPERAND_BYTES,
+    operand_scale,
+    store_operand,
+    write_input,
+)
 from octavo.backends.cpu.kernels.pages import (
     BLOCK_TOKENS,
     KEYS,
@@ -36,7 +42,7 @@ from octavo.backends.cpu.ops.qkv import Qkv
 from octavo.backends.cpu.program import Program
 from octavo.models.spec import Attention
 from octavo.simd.compiler import entry, inline, kernel
-from octavo.simd.memory import add_to, load_float
+from octavo.simd.memory import add_to, load_float, store_float
 from octavo.simd.structs import Address, Integers, Struct
 from octavo.simd.tiles import STRIPS
 from octavo.simd.vector import (
@@ -69,6 +75,7 @@ class Scratch(Struct):
     scales: Address  # [keys and values, 64] of those panels
     scores: Address  # [band, 64]
     weights: Address  # [band] operands
+    weight_scales: Address  # [band]
     states: Address  # [2] of all segments so far, and of the one in hand
 
 
@@ -101,6 +108,7 @@ def add_attention(program: Program, spec: Attention, qkv: Qkv, output: Projectio
             program.buffer(("scales", thread), 2, LANES),
             program.buffer(("scores", thread), _BAND_QUERIES, LANES),
             program.buffer(("weights", thread), _BAND_QUERIES, LANES),
+            program.buffer(("weight scales", thread), _BAND_QUERIES),
             program.buffer(("states", thread), 2, planes, pieces.most_queries, LANES),
         )
         for thread in range(program.threads)
@@ -277,8 +285,13 @@ def _weigh(
             if is_edge:  # unwritten scales may be anything
                 weights = keep_lanes(weights, end - window, end, 0)
         store(all_scores + n * VECTOR_BYTES, weights)
-    # A loop of its own, since the CPU overlaps queries better when each has a short chain of work.
+    # Loops of their own, since the CPU overlaps queries better when each has a short chain of work.
     for n in range(count):
-        source = all_scores + n * VECTOR_BYTES
-        write_operand(number_format, operands + n * OPERAND_BYTES[number_format], load(source))
+        scale = operand_scale(number_format, load(all_scores + n * VECTOR_BYTES))
+        store_float(scratch.weight_scales + 4 * n, scale)
+    for n in range(count):
+        source, target = all_scores + n * VECTOR_BYTES, operands + n * OPERAND_BYTES[number_format]
+        store_operand(
+            number_format, target, load(source), load_float(scratch.weight_scales + 4 * n)
+        )
         store(source, splat(0))

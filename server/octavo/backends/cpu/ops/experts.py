@@ -8,7 +8,7 @@ their numbers, so its result does not depend on the other rows.
 import numpy as np
 
 from octavo.backends.cpu.kernels.activations import ACTIVATIONS
-from octavo.backends.cpu.kernels.layout import Step, even_parts, rows_of_task
+from octavo.backends.cpu.kernels.layout import Step, even_parts, even_share
 from octavo.backends.cpu.kernels.operands import OPERAND_BYTES, write_input
 from octavo.backends.cpu.kernels.projection import (
     BAND_BYTES,
@@ -143,7 +143,7 @@ def sum_experts(experts: Experts, step: Step, thread: int, task: int) -> None:
     down, active, slot_rows = experts.gate.down, experts.active, experts.slot_rows
     panels, runs = _parts(experts, step)
     run, panel = divmod(task, panels)
-    low, high = rows_of_task(step.rows, runs, run)
+    low, high = even_share(step.rows, runs, run)
     sums, totals = sums_of(down, thread), experts.totals + thread * experts.most_rows * VECTOR_BYTES
     outputs, stride = experts.outputs + panel * VECTOR_BYTES, panels * VECTOR_BYTES
     for row in range(low, high):

@@ -21,7 +21,7 @@ from octavo.backends.cpu.program import Program
 from octavo.engine.interfaces import Batch
 from octavo.simd.compiler import entry, inline
 from octavo.simd.structs import Address, Struct
-from octavo.simd.vector import LANES, VECTOR_BYTES, Vector, load
+from octavo.simd.vector import LANES, VECTOR_BYTES, Vector, load, store
 
 PAIR = 2  # the width of the gate and up projection
 
@@ -65,8 +65,10 @@ def gated(gate: Gate, sums: int, row: int) -> Vector:
 def apply_gate(gate: Gate, step: Step, thread: int, task: int) -> None:
     sums, down = sums_of(gate.gate_up, thread), gate.down
     group, first, count = project_task(gate.gate_up, step, sums, task)
+    for n in range(count):  # apart, since the CPU overlaps rows better when each has less to do
+        store(sums + n * VECTOR_BYTES, gated(gate, sums, n))
     for row in range(first, first + count):
-        x = gated(gate, sums, row - first)
+        x = load(sums + (row - first) * VECTOR_BYTES)
         if gate.factors:
             x *= load(gate.factors + (row * down.matrix.groups + group) * VECTOR_BYTES)
         write_input(down.matrix, down.operands, group, row, step.rows, x)

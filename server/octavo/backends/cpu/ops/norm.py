@@ -8,9 +8,9 @@ from octavo.backends.cpu.kernels.layout import (
     Step,
     ceil_divide,
     count_row_tasks,
+    even_share,
     is_skipped,
     row_count,
-    rows_of_task,
 )
 from octavo.backends.cpu.kernels.operands import ONE, write_input
 from octavo.backends.cpu.kernels.projection import Projection
@@ -73,7 +73,7 @@ def count_tasks(norm: Norm, step: Step) -> int:
 @entry
 def normalize(norm: Norm, step: Step, thread: int, task: int) -> None:
     rows, groups = row_count(step, norm.selection), ceil_divide(norm.size, LANES)
-    first, end = rows_of_task(rows, count_row_tasks(step, rows, _TASK_ROWS), task)
+    first, end = even_share(rows, count_row_tasks(step, rows, _TASK_ROWS), task)
     for row in range(first, end):
         if is_skipped(step, norm.selection, row, 1):
             continue

@@ -7,8 +7,8 @@ from octavo.backends.cpu.kernels.layout import (
     Matrix,
     Step,
     count_row_tasks,
+    even_share,
     is_skipped,
-    rows_of_task,
 )
 from octavo.backends.cpu.kernels.operands import ONE, TINY
 from octavo.backends.cpu.program import Program
@@ -84,7 +84,7 @@ def count_tasks(router: Router, step: Step) -> int:
 @entry
 def route(router: Router, step: Step, thread: int, task: int) -> None:
     routing, logits, top_k = router.routing, router.logits, router.routing.top_k
-    low, high = rows_of_task(step.rows, count_row_tasks(step, step.rows, _TASK_ROWS), task)
+    low, high = even_share(step.rows, count_row_tasks(step, step.rows, _TASK_ROWS), task)
     for row in range(low, high):
         start, first = row * router.width, row * top_k
         routing.shared_weights[row] = ONE

@@ -77,8 +77,7 @@ class CpuPoolingBackend(PoolingBackend):
 
     def load(self) -> Encoder:
         settings, model, spec = self.settings, self.model, self._spec
-        if len(self.host.own_nodes) > 1:
-            interleave_memory(self.host.own_nodes)
+        interleave_memory(self.host.own_nodes)
         kernels = load_kernels(settings.cache_dir, [check_encoder])
         key = weights_key(settings.weights), code_digest(_MADE_BY), model.description_dir.name
         builder = "octavo.backends.cpu.pooling.prepare:build"
