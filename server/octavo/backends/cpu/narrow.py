@@ -30,8 +30,9 @@ LEVELS = {
 }
 _TOP_SCALE = 2560  # of an output's largest group, which leaves room for what is fed back
 _SLICE_PANELS = 8
-_DIRECTIONS = 64  # of the inputs, in which errors are fed back
-_DAMPING = 1.2
+# Errors are fed back in so many directions of the inputs: more, if there is more text to show them.
+_TOKENS_PER_DIRECTION, _MOST_DIRECTIONS = 6, 256
+_DAMPING = 24  # over the root of the number of tokens
 _TINY = 1e-20
 
 
@@ -127,10 +128,14 @@ class Narrowing:
 
 def _main_directions(samples: Array) -> Array:
     """Orthogonal mixtures of the samples that hold most of their energy, by subspace iteration."""
-    overlaps = samples @ samples.T
-    mixtures = np.random.default_rng(0).standard_normal((len(samples), _DIRECTIONS), np.float32)
-    for _ in range(3):
-        mixtures = np.linalg.qr(overlaps @ mixtures).Q
+    count = min(len(samples) // _TOKENS_PER_DIRECTION + 1, samples.shape[1] // 2, _MOST_DIRECTIONS)
+    mixtures = np.random.default_rng(0).standard_normal((len(samples), count), np.float32)
+    for _ in range(2):
+        spanning = (samples @ (samples.T @ mixtures)).astype(np.float64)
+        sizes, turns = np.linalg.eigh(spanning.T @ spanning)  # several times quicker than QR
+        mixtures = (spanning @ (turns / np.sqrt(sizes + 1e-12 * sizes[-1] + _TINY))).astype(
+            np.float32
+        )
     directions: Array = mixtures.T @ samples
     return directions
 
@@ -143,7 +148,9 @@ def plan_feedback(samples: Array, energy: Array, smoothing: Array) -> list[Feedb
         return None
     lengths = np.linalg.norm(samples, axis=1, keepdims=True) + _TINY
     samples = rotated(samples / (lengths * smoothing))
-    spreads = _DAMPING * len(samples) * floored(energy) / np.square(smoothing, dtype=np.float64)
+    spreads = (
+        _DAMPING * len(samples) ** 0.5 * floored(energy) / np.square(smoothing, dtype=np.float64)
+    )
     directions = _main_directions(samples)
     # Backwards: the cost of an error in those directions, if later groups make up for it.
     cost, plan = np.eye(len(directions)), []

@@ -30,7 +30,7 @@ from octavo.models.families import read_spec
 from octavo.models.formats.quantized import decoded
 from octavo.models.formats.reader import open_checkpoint
 from octavo.models.formats.tensors import Array
-from octavo.quality.texts import passages
+from octavo.quality.texts import feedback_documents, passages
 from octavo.simd.kernel_cache import load_kernels
 from octavo.simd.vector import LANES
 
@@ -61,13 +61,15 @@ class _Preparation:
         self._stages = frozenset(range(len(spec.stages)))
         self._checkpoint = open_checkpoint(model)
         self._weights, self._writer = weights, WeightsWriter(spec, folder)
-        calibration = [passage.tokens for passage in passages(model, "calibration")]
+        self._calibration = calibration = [x.tokens for x in passages(model, "calibration")]
+        if weights in CODE_BITS:
+            calibration = calibration + feedback_documents(model)
         evaluation, sampled = map(list, zip(*passages(model, "evaluation"), strict=True))
         rows = max(sum(map(len, sequences)) for sequences in (calibration, evaluation))
         kernels = load_kernels(cache_dir, checks_with(spec, weights))
-        workspace = Workspace(kernels, threads, rows)
-        calibrator = LayerRunner(workspace, spec.hidden_size, calibration)
+        self._workspace = workspace = Workspace(kernels, threads, rows)
         self._evaluator = evaluator = LayerRunner(workspace, spec.hidden_size, evaluation, sampled)
+        calibrator = LayerRunner(workspace, spec.hidden_size, calibration)
         residual, self._embedded = self._embed(calibrator, evaluator)
         self._quantizer = Quantizer(
             spec, self._checkpoint, calibrator, residual, kernels, pool, weights == STORED
@@ -144,9 +146,12 @@ class _Preparation:
             yield gather(rows, padded(spec.hidden_size), 1).reshape(len(rows), -1, LANES)
 
     def _choose_widths(self, mean_bits: float) -> dict[Part, int]:
-        spec, quantizer, head = self._spec, replace(self._quantizer), len(self._spec.layers)
         if mean_bits == WIDEST:
             return defaultdict(lambda: WIDEST)
+        spec, head = self._spec, len(self._spec.layers)
+        brief = LayerRunner(self._workspace, spec.hidden_size, self._calibration)
+        residual = self._quantizer.residual[: len(brief.batch.positions)]
+        quantizer = replace(self._quantizer, calibrator=brief, residual=residual)
         survey = Survey(spec, self._evaluator, self._embedded)
         with progress("Finding the most sensitive matrices", head + 1) as advance:
             for stage in range(head):

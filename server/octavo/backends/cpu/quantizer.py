@@ -81,6 +81,8 @@ class Quantizer:
         """Those roles' matrices must be bfloat16."""
         blocks, calibrator = self.spec.stages[stage], self.calibrator
         found: dict[str, _Inputs] = {}
+        if head := matrices.get("lm_head"):  # only its input matters
+            matrices = {"lm_head": replace(head, panels=1)}
         self.residual = calibrator.run(blocks, matrices, "bf16", self.residual)
         for role, recipe in recipes(blocks).items():
             if role not in roles:

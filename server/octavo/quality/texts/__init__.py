@@ -3,6 +3,7 @@ measured on the evaluation text, so that the figure is what a user's own text wo
 
 import contextlib
 import tomllib
+from collections.abc import Callable
 from datetime import date
 from importlib.resources import files
 from typing import Any, NamedTuple
@@ -33,8 +34,25 @@ def sample_text() -> str:
 
 def passages(model: Model, purpose: str) -> list[Passage]:
     """The document, and the chat as this model would be given it."""
-    text, description = _read(purpose), model.description
-    vocabulary = Vocabulary(model.tokenizer_file)
+    text, description, passage = _read(purpose), model.description, _passage_maker(model)
+    chat, is_plain = _transcript(text["chat"]), True
+    if source := description.chat_templates.get("default"):
+        with contextlib.suppress(OctavoError):  # a faulty template is for the gateway to report
+            template = ChatTemplate(source, description.special_tokens, "")
+            variables = {"add_generation_prompt": False, "strftime_now": _TODAY.strftime}
+            chat, is_plain = template.render(text["chat"], variables), False
+    replies = [message["content"] for message in text["chat"] if message["role"] == "assistant"]
+    document = passage(text["document"], True, [text["document"]])
+    return [document, passage(chat, is_plain, replies)]
+
+
+def feedback_documents(model: Model) -> list[list[int]]:
+    passage = _passage_maker(model)
+    return [passage(document, True, []).tokens for document in _read("feedback")["documents"]]
+
+
+def _passage_maker(model: Model) -> Callable[[str, bool, list[str]], Passage]:
+    description, vocabulary = model.description, Vocabulary(model.tokenizer_file)
     most = min(_MOST_TOKENS, description.context_tokens or _MOST_TOKENS)
 
     def passage(whole: str, add_special_tokens: bool, replies: list[str]) -> Passage:
@@ -45,15 +63,7 @@ def passages(model: Model, purpose: str) -> list[Passage]:
         # A tokenizer may know more tokens than its model.
         return Passage([min(token, description.vocab_size - 1) for token in tokens], sampled)
 
-    chat, is_plain = _transcript(text["chat"]), True
-    if source := description.chat_templates.get("default"):
-        with contextlib.suppress(OctavoError):  # a faulty template is for the gateway to report
-            template = ChatTemplate(source, description.special_tokens, "")
-            variables = {"add_generation_prompt": False, "strftime_now": _TODAY.strftime}
-            chat, is_plain = template.render(text["chat"], variables), False
-    replies = [message["content"] for message in text["chat"] if message["role"] == "assistant"]
-    document = passage(text["document"], True, [text["document"]])
-    return [document, passage(chat, is_plain, replies)]
+    return passage
 
 
 def pooling_samples(model: Model, purpose: str) -> list[Text]:
