@@ -46,7 +46,7 @@ prompts = st.builds(
             ("llama", "bf16", "bf16"),
             ("mistral", "int8", "fp8_e5m2"),
             ("qwen3", "int8", "int8"),
-            ("gemma2", "int8", "fp8_e4m3"),
+            ("gemma2", "int8", "int8"),
             ("granitemoe", "int8", "fp8_e4m3"),
             ("qwen2_moe", "bf16", "bf16"),
             ("qwen3_5", "int8", "fp8_e4m3"),
@@ -105,7 +105,7 @@ def test_preemption_reuse_and_drafts_together_change_nothing(make_engine, drafte
 def test_a_long_context_gives_the_same_bits_however_it_is_shared_out(make_engine, family):
     """Many threads take a sequence's segments apart. Mistral's window hides whole segments."""
     request = Request(0, (TOKENS * 11)[:1530], Sampling(12, seed=1, logprobs=2))
-    model = family, "int8", "fp8_e4m3"
+    model = family, "int8", "int8"
     alone, *others = (
         joined(run_engine(make_engine(model, **options), [(0, request)])[0][0], "logprobs")
         for options in ({"threads": 1}, {"threads": 5, "budget": 5}, {"drafter": "lookup"})
@@ -146,7 +146,7 @@ def test_scoring_takes_few_rows_of_logits_at_a_time(make_engine):
     assert (len(joined(deltas[0], "prompt_logprobs")), joined(deltas[0])) == (449, [])
 
 
-@pytest.mark.parametrize("cache", ["fp8_e4m3", "bf16"])
+@pytest.mark.parametrize("cache", ["int8", "fp8_e4m3", "bf16"])
 def test_non_finite_logits_fail_one_request_and_are_not_cached(cache, tmp_path, backend_for):
     poison = 299  # the tokenizer never makes it, so preparing the model does not meet it
     model = models.build("llama", tie_word_embeddings=False)

@@ -20,7 +20,7 @@ from support.models import TOKENS
 _POLICY = """
 import pathlib
 from octavo.backends.cpu.numa import interleave_memory
-interleave_memory([0])
+interleave_memory([0, 1])  # Linux leaves out a node that is not there
 print(pathlib.Path("/proc/self/numa_maps").read_text())
 """
 

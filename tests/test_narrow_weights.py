@@ -39,7 +39,7 @@ USUAL_FAMILIES = "granitemoe", "qwen3_5", "gemma4"
 
 
 def bound(weights):
-    return TIMES_INT8[weights] * error_bound("int8", "int8")
+    return TIMES_INT8[weights] * error_bound("int8", "bf16")
 
 
 def widths(matrix):
@@ -221,7 +221,7 @@ def test_a_quantized_file_is_served_as_narrow_as_it_is(kind, bits, tmp_path, bac
     loaded = backend_for(file := gguf_files.write(tmp_path / "a.gguf", kind), **CPU)
     twin = models.save(gguf_files.decoded_model(kind)[0], tmp_path / "twin")
     error = relative_error(logits_of(loaded.executor, TOKENS), expected_logits(twin, TOKENS))
-    assert error < error_bound("int8", "int8")
+    assert error < error_bound("int8", "bf16")
     wide = backend_for(file, weights="int8", **CPU)
     assert 8 * loaded.weight_bytes / wide.weight_bytes == bits
     weights = loaded.executor._weights

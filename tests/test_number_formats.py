@@ -6,7 +6,7 @@ import ml_dtypes
 import numba
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
@@ -14,7 +14,7 @@ from octavo.backends.cpu.kernels import layout, operands
 from octavo.backends.cpu.orders import gather
 from octavo.backends.cpu.panels import HADAMARD, allocate_panels, fill_panels
 from octavo.backends.cpu.quantize import quantize_rows
-from octavo.simd import minifloats, tiles
+from octavo.simd import minifloats, page_tiles, tiles
 from octavo.simd.vector import exp2, load, store
 
 FORMATS = {
@@ -92,6 +92,29 @@ def test_sixteen_bit_sums_never_overflow(rotated):
     multiply_one_row(matrices, row, operand, panel, sums)
     exact = (codes.astype(np.int64) - 128) @ operand[:64].view(np.int8)
     assert np.array_equal(sums, exact.astype(np.float32) * operand[64:68].view(np.float32))
+
+
+@numba.njit
+def multiply_by_pages(row, operand, panel, sums):
+    operands.write_operand(layout.PAGE_INT8, operand.ctypes.data, load(row.ctypes.data))
+    place = np.int64(panel.ctypes.data), panel.nbytes // 4
+    page_tiles.multiply_pages(sums.ctypes.data, operand.ctypes.data, 1, place, place, 0)
+
+
+@given(arrays(np.float32, 64, elements=st.sampled_from([0, 1, -1]) | st.floats(-1, 1, width=32)))
+@example(np.ones(64, np.float32))
+@example(np.repeat([1, 0], [2, 62]).astype(np.float32))
+def test_attention_is_exact_on_any_cached_bytes(row):
+    """Even stale ones. The worst are at the end of their range that matches each input's sign."""
+    codes = np.random.default_rng(0).integers(256, size=(64, 64), dtype=np.uint8)
+    codes[:4] = 255 * np.stack([row > 0, row < 0, row == row, row != row])
+    fill_panels(panel := allocate_panels(64, 64, np.uint8), 0, codes)
+    operand, sums = np.zeros(operands.LARGEST_OPERAND_BYTES, np.uint8), np.zeros(64, np.float32)
+    multiply_by_pages(row, operand, panel, sums)
+    inputs, scale = operand[:64].view(np.int8), operand[64:68].view(np.float32)
+    assert np.abs(inputs * scale - row).max() <= np.abs(row).max() / 62 + 1e-30
+    exact = (codes.astype(np.int64) - 128) @ inputs
+    assert np.array_equal(sums, exact.astype(np.float32) * scale)
 
 
 def test_a_slice_of_a_transposed_matrix_is_gathered_without_copying_the_rest():

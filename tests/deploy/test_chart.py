@@ -18,7 +18,7 @@ from octavo.config.settings import Settings
 from octavo.protocol.messages import SHUTDOWN_TIMEOUT_S
 from support.servers import wait_for
 
-PROFILES = ["cpu"], ["openvino"], ["hpu"], ["openvino", "two-sockets"]
+PROFILES = ["cpu"], ["cpu-fp8"], ["openvino"], ["hpu"], ["openvino", "two-sockets"]
 EVERYTHING = {
     "apiKey": {"value": "a key"},
     "hubToken": {"existingSecret": "hub"},
@@ -200,13 +200,15 @@ def test_each_profile_makes_pods_and_settings(cluster, files, tmp_path):
     (container,) = pods[0]["spec"]["containers"]
     assert pods[0]["status"]["qosClass"] == "Guaranteed"  # which pinning needs
     assert pods[0]["spec"]["enableServiceLinks"] is False
-    assert container["image"] == f"octavo:{files[0]}"
+    backend = files[0].removesuffix("-fp8")
+    assert container["image"] == f"octavo:{backend}"
     assert container["securityContext"]["readOnlyRootFilesystem"] is ("hpu" not in files)
     assert ("habana.ai/gaudi" in container["resources"]["requests"]) is ("hpu" in files)
 
     (config_map,) = cluster.items(namespace, "configmaps")
     settings = settings_in(config_map, tmp_path)
-    assert (settings.backend, settings.host) == (files[0], "0.0.0.0")
+    assert (settings.backend, settings.host) == (backend, "0.0.0.0")
+    assert (settings.kv_cache_dtype == "fp8_e4m3") == ("cpu-fp8" in files)
     assert settings.port == container["ports"][0]["containerPort"]
 
     (service,) = cluster.items(namespace, "services")

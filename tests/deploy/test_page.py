@@ -164,7 +164,7 @@ def test_it_asks_for_the_key(visit, server):
     give_key(page, KEY)
     expect(page.get_by_label("Message")).to_be_focused()
     expect(page.locator("#login")).to_be_hidden()
-    expect(page.locator("#formats")).to_contain_text("cpu back end · int8 weights · fp8_e4m3")
+    expect(page.locator("#formats")).to_contain_text("cpu back end · int8 weights · int8")
     expect(page.locator("#error")).to_be_empty()
 
 

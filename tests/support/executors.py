@@ -8,12 +8,12 @@ from octavo.backends.cpu.layer_runner import plan_in_place
 from octavo.engine.interfaces import Batch, Chunk
 from octavo.engine.speculation import Speculator
 
-USUAL = "llama", "int8", "fp8_e4m3"
+USUAL = "llama", "int8", "int8"
 CPU_FORMATS = [(w, c) for w in ("bf16", "int8") for c in ("bf16", "fp8_e4m3", "fp8_e5m2", "int8")]
 # Relative error of a tiny random model's logits: 1.3 times what the same rounding costs when it is
 # simulated in PyTorch. bf16's allows for activations being rounded too, on CPUs that multiply it.
 _WEIGHT_ERROR = {"bf16": 0.0, "int8": 0.076}
-_CACHE_ERROR = {"bf16": 0.015, "int8": 0.02, "fp8_e4m3": 0.073, "fp8_e5m2": 0.148}
+_CACHE_ERROR = {"bf16": 0.015, "int8": 0.035, "fp8_e4m3": 0.073, "fp8_e5m2": 0.148}
 
 
 class EagerSpeculator(Speculator):

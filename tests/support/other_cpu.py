@@ -92,13 +92,14 @@ def emulate(instruction_set):
 def print_assembly():
     import numba
 
-    from octavo.simd import memory, minifloats, tiles
+    from octavo.simd import memory, minifloats, page_tiles, tiles
 
     @numba.njit("void(int64, int64)")
     def everything(place, rows):
         minifloats.widen_e4m3(place, rows)
         memory.add_to(place, memory.observe(rows))
         tiles.multiply_int8(place, place, rows, (place, rows), (place, rows), rows)
+        page_tiles.multiply_pages(place, place, rows, (place, rows), (place, rows), rows)
         tiles.multiply_int16(place, place, rows, (place, rows), (place, rows), rows)
         tiles.multiply_bfloat16(place, place, rows, (place, rows), (place, rows), rows)
 
