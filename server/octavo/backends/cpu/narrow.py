@@ -31,7 +31,7 @@ LEVELS = {
 _TOP_SCALE = 2560  # of an output's largest group, which leaves room for what is fed back
 _SLICE_PANELS = 8
 # Errors are fed back in so many directions of the inputs: more, if there is more text to show them.
-_TOKENS_PER_DIRECTION, _MOST_DIRECTIONS = 6, 256
+_TOKENS_PER_DIRECTION, _MOST_DIRECTIONS = 6, 128
 _DAMPING = 24  # over the root of the number of tokens
 _TINY = 1e-20
 

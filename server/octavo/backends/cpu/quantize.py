@@ -36,9 +36,10 @@ _TINY = 1e-20
 
 def input_energy(samples: Array, first_rows: Array) -> Array:
     """Each channel's share of inputs [tokens, channels], of which `first_rows` begin a text."""
-    squares = np.square(samples, dtype=np.float64)
-    shares = squares / (squares.sum(1, keepdims=True) + _TINY)
-    energy: Array = shares.mean(0) + _FIRST_TOKEN_SHARE * shares[first_rows].mean(0)
+    squares, weights = np.square(samples), np.full(len(samples), 1 / len(samples))
+    weights[first_rows] += _FIRST_TOKEN_SHARE / len(first_rows)
+    weights /= squares.sum(1) + _TINY
+    energy: Array = np.einsum("t,tc->c", weights, squares)
     return energy
 
 
