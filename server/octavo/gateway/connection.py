@@ -57,6 +57,7 @@ class Connection(HttpToolsProtocol):
         self._memory, self._refusals, self._is_refused = memory, refusals, False
         self._is_in_body = False
         self._head_bytes = 0  # since the last byte of a body, so trailers count too
+        self._chunks: list[bytes] = []  # uvicorn takes long over each, so it gets them joined
         self._unanswered: deque[RequestResponseCycle] = deque()
         self._arrival_deadline = 0.0
         self._timer: asyncio.TimerHandle | None = None
@@ -86,10 +87,10 @@ class Connection(HttpToolsProtocol):
             return self.refuse(error)
         if self.is_receiving and not self._timer:
             self._timer = self.loop.call_at(self._arrival_deadline, self._check_deadline)
-        if self._is_answered_early:  # the body is thrown away, as fast as it comes
+        if self._is_in_body and not self.flow.read_paused:  # or uvloop would read 31 times more
             self.flow.pause_reading()
             self.loop.call_soon(self._resume_reading)  # after the other connections' turn
-        elif self.is_receiving or self._unanswered:
+        if not self._is_answered_early and (self.is_receiving or self._unanswered):
             self._memory.add(self, len(data))
 
     def on_message_begin(self) -> None:
@@ -107,11 +108,11 @@ class Connection(HttpToolsProtocol):
             self._unanswered.append(self.cycle)
 
     def on_body(self, body: bytes) -> None:
-        self._head_bytes = 0
-        super().on_body(body)
+        self._chunks.append(body)
 
     def on_message_complete(self) -> None:
         if self._is_in_body:
+            self._pass_on_body()
             super().on_message_complete()
             self.is_receiving = self._is_in_body = False
             self._head_bytes = 0
@@ -177,8 +178,15 @@ class Connection(HttpToolsProtocol):
                 cause = error.__context__  # of an error in a callback
                 invalid = BadRequest(f"The request is not valid HTTP/1.1: {cause or error}.")
                 raise (cause if isinstance(cause, ApiError) else invalid) from None
+            self._pass_on_body()
             if self._head_bytes >= limits.HEAD_BYTES:
                 self._check_head()
+
+    def _pass_on_body(self) -> None:
+        if self._chunks:
+            self._head_bytes = 0
+            super().on_body(b"".join(self._chunks))
+            self._chunks.clear()
 
     def _check_head(self) -> None:
         if len(getattr(self, "url", b"")) > limits.URL_BYTES:
