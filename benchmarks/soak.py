@@ -1,11 +1,12 @@
-"""Overload a server with unruly clients while killing its worker, and check what it promises.
+"""Overload a server with unruly clients while killing its workers, and check what it promises.
 
-    soak.py MODEL [--minutes 15]
+    soak.py MODEL EMBEDDER [--minutes 30]
 
 Twice as many clients as the server holds send seeded requests, through a cache small enough to
-force preemption. Some hang up and some stall. Every whole reply must equal the one that the same
-request got alone. The worker is killed in the first half only, so that the second shows its memory.
-Then 1,000 connections ask at once. Exits with an error if any promise was broken.
+force preemption, while a few more embed texts. Some hang up and some stall. Every whole reply must
+equal the one that the same request got alone. Workers are killed in turn in the first half only, so
+that the second shows their memory. Then 1,000 connections ask at once. Exits with an error if any
+promise was broken.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import collections
 import json
 import random
 import statistics
+import tempfile
 import time
 import urllib.request
 
@@ -22,22 +24,26 @@ from load import passage
 from servers import octavo_command, running
 
 HOLDS = 16
-FLAGS = "--max-num-seqs 8 --max-queued-requests 8 --max-model-len 256"
+SETTINGS = {"max_num_seqs": 8, "max_queued_requests": 8, "max_model_len": 256}
+EMBEDDING_CLIENTS = 2
 KILL_EVERY_S = 70
 REPLY_TIMEOUT_S = 120
 
 
 async def ask(port: int, body: dict, manner: str = "plain", pause_s: float = 0) -> tuple[str, str]:
-    """The outcome, and the text if the reply was whole."""
-    stream = manner in ("stream", "stall") or (manner == "hang up" and body["seed"] % 2 == 0)
+    """The outcome, and the text or vectors if the reply was whole."""
+    path = b"embeddings" if "input" in body else b"completions"
+    stream = "prompt" in body and (
+        manner in ("stream", "stall") or (manner == "hang up" and body["seed"] % 2 == 0)
+    )
     extras = {"logprobs": 20} if manner == "stall" else {}
-    payload = json.dumps(body | extras | {"stream": stream}).encode()
+    payload = json.dumps(body | extras | {"stream": True} if stream else body).encode()
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     try:
         writer.write(
-            b"POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\n"
+            b"POST /v1/%b HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\n"
             b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%b"
-            % (len(payload), payload)
+            % (path, len(payload), payload)
         )
         if manner in ("stall", "hang up"):
             writer.transport.pause_reading()
@@ -54,6 +60,8 @@ async def ask(port: int, body: dict, manner: str = "plain", pause_s: float = 0) 
         writer.close()
     if (status := head[9:12].decode()) != "200":
         return status if status in ("429", "503") else "LOST", ""
+    if "input" in body:
+        return "whole", str([row["embedding"] for row in json.loads(content)["data"]])
     if not stream:
         return "whole", json.loads(content)["choices"][0]["text"]
     *events, last = [line[6:] for line in content.split(b"\n") if line.startswith(b"data: ")] or [
@@ -71,7 +79,7 @@ def get(port: int, path: str) -> str:
 
 def metric(port: int, name: str) -> float:
     lines = get(port, "/metrics").splitlines()
-    return next(float(line.split()[-1]) for line in lines if line.startswith(name + "{"))
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(name + "{"))
 
 
 def probe(port: int, end: float) -> list[float]:
@@ -95,28 +103,33 @@ async def soak(port: int, gateway: psutil.Process, seconds: float) -> dict[str, 
         }
         for seed in range(24)
     ]
-    expected = [(await ask(port, body))[1] for body in bodies]
-    outcomes, start = collections.Counter(), time.monotonic()
+    texts = [[passage(rng, rng.randint(4, 100)) for _ in range(1 + n % 4)] for n in range(24)]
+    cases = {
+        kind: [(body, await ask(port, body)) for body in own]
+        for kind, own in {
+            "completions": bodies,
+            "embeddings": [{"input": x} for x in texts],
+        }.items()
+    }
+    outcomes, start = {kind: collections.Counter() for kind in cases}, time.monotonic()
     end, killed, memory_mb = start + seconds, [], []
 
-    async def check(manner: str) -> str:
-        n = rng.randrange(len(bodies))
+    async def check(kind: str, manner: str) -> str:
+        body, alone = rng.choice(cases[kind])
         pause_s = rng.uniform(0, 20 if manner == "stall" else 3)
-        outcome, text = await ask(port, bodies[n], manner, pause_s)
-        return "MIXED" if outcome == "whole" and text != expected[n] else outcome
+        reply = await ask(port, body, manner, pause_s)
+        return "MIXED" if reply[0] == "whole" and reply != alone else reply[0]
 
-    async def client() -> None:
+    async def client(kind: str) -> None:
         while time.monotonic() < end:
-            outcome = await check(
-                rng.choices(["plain", "stream", "hang up", "stall"], [4, 4, 2, 1])[0]
-            )
-            outcomes[outcome] += 1
+            (manner,) = rng.choices(["plain", "stream", "hang up", "stall"], [4, 4, 2, 1])
+            outcomes[kind][outcome := await check(kind, manner)] += 1
             await asyncio.sleep(rng.random() if outcome in ("429", "503") else 0)
 
     async def kill_then_watch() -> None:
         while time.monotonic() + KILL_EVERY_S < start + seconds / 2:
             await asyncio.sleep(KILL_EVERY_S)
-            killed.extend(gateway.children())
+            killed.append(min(gateway.children(), key=psutil.Process.create_time))
             killed[-1].kill()
         for _ in range(4):
             await asyncio.sleep((end - time.monotonic()) / (4 - len(memory_mb)))
@@ -124,11 +137,14 @@ async def soak(port: int, gateway: psutil.Process, seconds: float) -> dict[str, 
                 [process.memory_info().rss >> 20 for process in (gateway, *gateway.children())]
             )
 
-    clients = [client() for _ in range(2 * HOLDS)]
+    clients = [client("completions") for _ in range(2 * HOLDS)]
+    clients += [client("embeddings") for _ in range(EMBEDDING_CLIENTS)]
     latencies_ms, *_ = await asyncio.gather(
         asyncio.to_thread(probe, port, end), kill_then_watch(), *clients
     )
-    burst = collections.Counter(await asyncio.gather(*(check("stream") for _ in range(1000))))
+    burst = collections.Counter(
+        await asyncio.gather(*(check("completions", "stream") for _ in range(1000)))
+    )
     await asyncio.sleep(1)
     report = {
         "outcomes": outcomes,
@@ -136,14 +152,15 @@ async def soak(port: int, gateway: psutil.Process, seconds: float) -> dict[str, 
         "worker_kills": len(killed),
         "preemptions": metric(port, "vllm:num_preemptions_total"),
         "livez_p99_ms": round(statistics.quantiles(latencies_ms, n=100)[98], 1),
-        "gateway_and_worker_mb_in_second_half": memory_mb,
+        "gateway_and_workers_mb_in_second_half": memory_mb,
     }
     promises = {
-        "no lost or mixed reply": not {"LOST", "MIXED"} & outcomes.keys(),
+        "no lost or mixed reply": not any(x["LOST"] or x["MIXED"] for x in outcomes.values()),
+        "both models replied": all(x["whole"] for x in outcomes.values()),
         "a burst gets replies or 429s": burst.keys() == {"whole", "429"},
         "preemption happened": report["preemptions"] > 0,
         "no leaked block": metric(port, "vllm:kv_cache_usage_perc") == 0,
-        "no leaked process": len(gateway.children(True)) == 1
+        "no leaked process": len(gateway.children(True)) == len(cases)
         and not any(p.is_running() for p in killed),
         "flat memory": sum(memory_mb[-1]) < 1.03 * sum(memory_mb[0]),
         "/livez under 100 ms": report["livez_p99_ms"] < 100,
@@ -154,14 +171,15 @@ async def soak(port: int, gateway: psutil.Process, seconds: float) -> dict[str, 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
-    parser.add_argument("--minutes", type=float, default=15)
+    parser.add_argument("embedder")
+    parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--kv-cache-size", default="7MiB", help="the default suits SmolLM2-135M")
     args = parser.parse_args()
-    with running(octavo_command(args.model, f"{FLAGS} --kv-cache-size {args.kv_cache_size}")) as (
-        port,
-        server,
-    ):
-        report = asyncio.run(soak(port, psutil.Process(server.pid), 60 * args.minutes))
+    generator = {"model": args.model, "kv_cache_size": args.kv_cache_size} | SETTINGS
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as config:
+        print(json.dumps({"models": [generator, args.embedder]}), file=config, flush=True)
+        with running(octavo_command([], f"--config {config.name}")) as (port, server):
+            report = asyncio.run(soak(port, psutil.Process(server.pid), 60 * args.minutes))
     print(json.dumps(report, indent=2))
     raise SystemExit(bool(report["broken"]) or server.returncode)
 

@@ -107,7 +107,7 @@ def multiply_by_pages(row, operand, panel, sums):
 def test_attention_is_exact_on_any_cached_bytes(row):
     """Even stale ones. The worst are at the end of their range that matches each input's sign."""
     codes = np.random.default_rng(0).integers(256, size=(64, 64), dtype=np.uint8)
-    codes[:4] = 255 * np.stack([row > 0, row < 0, row == row, row != row])
+    codes[:4] = 255 * np.stack([row > 0, row < 0, np.ones(64), np.zeros(64)])
     fill_panels(panel := allocate_panels(64, 64, np.uint8), 0, codes)
     operand, sums = np.zeros(operands.LARGEST_OPERAND_BYTES, np.uint8), np.zeros(64, np.float32)
     multiply_by_pages(row, operand, panel, sums)

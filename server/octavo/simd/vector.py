@@ -127,12 +127,6 @@ def keep_from(b: Builder, x: Value, floor: Value, filler: Value) -> Value:
     return b.select(b.fcmp_ordered(">=", x, spread(b, floor, LANES)), x, spread(b, filler, LANES))
 
 
-def fold(b: Builder, x: Value, combine: Callable[[Value, Value], Value], lanes: int) -> Value:
-    while (half := x.type.count // 2) >= lanes:
-        x = combine(shuffle(b, x, range(half)), shuffle(b, x, range(half, 2 * half)))
-    return x
-
-
 def fold_across(
     b: Builder, x: Value, combine: Callable[[Value, Value], Value], *distances: int
 ) -> Value:
@@ -143,20 +137,31 @@ def fold_across(
     return x
 
 
+def fold(b: Builder, x: Value, combine: Callable[[Value, Value], Value], lanes: int) -> Value:
+    """Combines one half with the other, until so many lanes remain."""
+    while x.type.count > lanes:
+        x = fold_across(b, x, combine, x.type.count // 2)
+    return x
+
+
 @primitive(types.float32, vector)
 def total(b: Builder, x: Value) -> Value:
     return b.extract_element(fold(b, x, b.fadd, 1), I32(0))
 
 
+def _emit_largest(b: Builder, x: Value) -> Value:
+    return b.extract_element(fold(b, x, partial(emit_maximum, b), 1), I32(0))
+
+
 @primitive(types.float32, vector)
 def largest(b: Builder, x: Value) -> Value:
-    return b.extract_element(fold(b, x, lambda x, y: emit_maximum(b, x, y), 1), I32(0))
+    return _emit_largest(b, x)
 
 
 @primitive(types.boolean, vector, types.float32)
 def exceeds(b: Builder, x: Value, limit: Value) -> Value:
     """`largest(x) > limit`, but sooner."""
-    eight = fold(b, x, lambda x, y: emit_maximum(b, x, y), 8)
+    eight = fold(b, x, partial(emit_maximum, b), 8)
     return b.icmp_unsigned(
         "!=", b.bitcast(b.fcmp_ordered(">", eight, spread(b, limit, 8)), I8), I8(0)
     )
@@ -169,21 +174,21 @@ def first_lane_with(b: Builder, x: Value, number: Value) -> Value:
     return b.cttz(lanes, ir.IntType(1)(0))
 
 
+@primitive(types.float32, vector)
+def largest_pair(b: Builder, x: Value) -> Value:
+    # AVX2 adds neighbours best in this order, and only the largest sum matters.
+    order = [n + k for n in range(0, 32, 8) for k in (0, 1, 4, 5, 2, 3, 6, 7)]
+    return _emit_largest(b, shuffle(b, fold_across(b, x, b.fadd, 1), order))
+
+
 def _largest_sum(*distances: int) -> Primitive:
     @primitive(types.float32, vector)
     def largest_sum(b: Builder, x: Value) -> Value:
-        # AVX2 adds neighbours best in this order, and only the largest sum matters.
-        sums = fold_across(b, x, b.fadd, *distances)
-        if distances == (1,):
-            sums = shuffle(
-                b, sums, [n + k for n in range(0, 32, 8) for k in (0, 1, 4, 5, 2, 3, 6, 7)]
-            )
-        return b.extract_element(fold(b, sums, partial(emit_maximum, b), 1), I32(0))
+        return _emit_largest(b, fold_across(b, x, b.fadd, *distances))
 
     return largest_sum
 
 
-largest_pair = _largest_sum(1)
 # One half is lanes 0, 1, 4, 5, ... and the other 2, 3, 6, 7, ...: of all 64, or of each 16.
 largest_half, largest_half_of_16 = _largest_sum(32, 16, 8, 4, 1), _largest_sum(8, 4, 1)
 

@@ -6,7 +6,7 @@ the calibration text shows that their inputs move together (GPTQ).
 """
 
 from collections.abc import Callable
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -50,7 +50,7 @@ class Narrowing:
 
     matrix: Matrix
     smoothing: Array
-    feedback: list[Feedback] | None
+    feedback: Future[list[Feedback] | None] | None  # planned while other matrices are rounded
     round_group: Callable[..., None]
     threads: Executor
     tried_scales: tuple[int, ...] = (-1, 0, 1, 2)  # in steps from the last that is too small
@@ -61,7 +61,9 @@ class Narrowing:
     ) -> "Narrowing":
         """`samples` are typical inputs [tokens, channels], and `energy` their `input_energy`."""
         smoothing = smoothing_for(matrix, energy, pool)
-        feedback = None if samples is None else plan_feedback(samples, energy, smoothing)
+        feedback = (
+            None if samples is None else pool.submit(plan_feedback, samples, energy, smoothing)
+        )
         return cls(matrix, smoothing, feedback, kernels.bind(round_group), pool)
 
     def panels(self, widths: Array) -> list[Panel]:
@@ -71,7 +73,8 @@ class Narrowing:
             for own in (np.flatnonzero(widths == bits) for bits in LEVELS)
             for first in range(0, len(own), _SLICE_PANELS)
         ]
-        done = self.threads.map(lambda own: self._round(own, LEVELS[widths[own[0]]]), slices)
+        plan = self.feedback.result() if self.feedback else None
+        done = self.threads.map(lambda own: self._round(own, LEVELS[widths[own[0]]], plan), slices)
         panels = [panel for own in done for panel in own]
         return [panels[place] for place in np.argsort(np.concatenate(slices))]
 
@@ -79,10 +82,10 @@ class Narrowing:
         smoothed = replace(self.matrix, input_scales=self.matrix.input_scales / self.smoothing)
         return assemble(smoothed, NARROW, panels)
 
-    def _round(self, panels: Array, levels: Array) -> list[Panel]:
+    def _round(self, panels: Array, levels: Array, plan: list[Feedback] | None) -> list[Panel]:
         turns = HADAMARD * self.smoothing.reshape(-1, 1, 1, LANES)
         weights = turns @ read_columns(self.matrix.weights[panels])  # [groups, panels, 64, 64]
-        peaks = np.maximum(weights.max((0, 2)), -weights.min((0, 2)))
+        peaks = np.maximum(weights.max(0), -weights.min(0)).max(1)
         units = peaks / np.float32(_TOP_SCALE * -int(levels[0]))
         weights /= np.maximum(units, _TINY)[:, None]
 
@@ -93,7 +96,7 @@ class Narrowing:
         scales = np.empty(codes.shape[:3], np.uint8)
         carried: Array | int = 0  # [panels, directions, 64] each output's error so far
         for group, own in enumerate(weights):
-            feedback = self.feedback[group] if self.feedback else None
+            feedback = plan[group] if plan else None
             aims = own + feedback.response @ carried if feedback and group else own
             scales[..., group], rounded = self._round_group(aims, nearest, feedback)
             if feedback:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import msgspec
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from octavo.backends.cpu.accuracy import AccuracyCheck, Variant
+from octavo.backends.cpu.accuracy import AccuracyCheck, Load, Variant
 from octavo.backends.cpu.convert import convert, embedding_rows
 from octavo.backends.cpu.entry import AUTO_CACHE, MEASUREMENTS_FILE, Measurements
 from octavo.backends.cpu.kernels.layout import Matrix
@@ -80,7 +81,6 @@ class _Preparation:
         weights, quantizer = self._weights, self._quantizer
         if weights in CODE_BITS:
             quantizer.widths = self._choose_widths(CODE_BITS[weights])
-        narrow_cache = Variant(cache=self._stages, cache_format=AUTO_CACHE)
         with progress("Converting weights", len(self._stages)) as advance:
 
             def write(stage: int) -> tuple[Matrices, Matrices]:
@@ -90,14 +90,15 @@ class _Preparation:
                 advance()
                 return exact, served
 
-            cache_cost = self._check.measure([narrow_cache], write)[narrow_cache]
+            self._check.measure([], write)
         table = quantizer.table or embedding_rows(self._spec, self._checkpoint)
         self._writer.write_embeddings(table, quantizer.is_tied)
         self._checkpoint.check_all_read(self._spec.unused)
-        if np.isnan(cache_cost):
-            raise OctavoError(f"{self._name} computes NaN on plain text: its weights are damaged.")
 
-        kl, narrow_weights = self._measure_as_stored(narrow_cache), Variant(weights=self._stages)
+        narrow_weights = Variant(weights=self._stages)
+        narrow_cache = Variant(cache=self._stages, cache_format=AUTO_CACHE)
+        kl = self._measure_as_stored(narrow_cache)
+        cache_cost = self._cache_cost(narrow_cache, estimate=kl["auto"] - kl["bf16"])
         limits = {narrow_cache: _CACHE_LIMIT} if cache_cost > _CACHE_LIMIT else {}
         rest = _TOTAL_LIMIT - min(cache_cost, _CACHE_LIMIT)
         if weights in ("auto", STORED) and not kl["bf16"] <= rest:
@@ -126,6 +127,16 @@ class _Preparation:
             costs = self._check.measure(variants.values(), read, embedded)
         return {name: costs[variant] for name, variant in variants.items()}
 
+    def _cache_cost(self, cache: Variant, estimate: float) -> float:
+        """With exact weights. Those are slow, so a small `estimate` is taken as it is."""
+        if estimate < _CACHE_LIMIT / 2:
+            return max(estimate, 0)
+        with self._reloading("Measuring the cache alone", passes=1) as load:
+            cost = self._check.measure([cache], load)[cache]
+        if np.isnan(cost):
+            raise OctavoError(f"{self._name} computes NaN on plain text: its weights are damaged.")
+        return cost
+
     def _convert(self, stage: int, stored: Matrices | None = None) -> Matrices:
         """With the constants that were `stored`, since a table of them takes long to work out."""
 
@@ -150,7 +161,7 @@ class _Preparation:
             return defaultdict(lambda: WIDEST)
         spec, head = self._spec, len(self._spec.layers)
         brief = LayerRunner(self._workspace, spec.hidden_size, self._calibration)
-        residual = self._quantizer.residual[: len(brief.batch.positions)]
+        (residual,) = self._embed(brief)
         quantizer = replace(self._quantizer, calibrator=brief, residual=residual)
         survey = Survey(spec, self._evaluator, self._embedded)
         with progress("Finding the most sensitive matrices", head + 1) as advance:
@@ -166,11 +177,16 @@ class _Preparation:
         return share_bits(harms, mean_bits)
 
     def _spare(self, limits: dict[Variant, float]) -> dict[Variant, list[int]]:
+        with self._reloading("Finding the layers to keep in bf16", passes=2) as load:
+            return self._check.stages_to_spare(limits, load)
+
+    @contextmanager
+    def _reloading(self, purpose: str, passes: int) -> Iterator[Load]:
         stored = self._writer.open().stages
-        with progress("Finding the layers to keep in bf16", 2 * len(stored)) as advance:
+        with progress(purpose, passes * len(stored)) as advance:
 
             def load(stage: int) -> tuple[Matrices, Matrices]:
                 advance()
                 return self._convert(stage, stored[stage]), stored[stage]
 
-            return self._check.stages_to_spare(limits, load)
+            yield load

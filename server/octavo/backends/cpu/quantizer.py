@@ -62,12 +62,13 @@ class Quantizer:
 
         for role, panels in stored.items():
             store(role, partial(assemble, number_format=IMPORTED, panels=panels))
-        for role, inputs in self._calibrate(stage, served, wanted - stored.keys()).items():
-            if self.widths is not None:
+        if self.widths is None:
+            for role, (energy, _) in self._calibrate(stage, served, wanted - stored.keys()).items():
+                store(role, partial(quantize, energy=energy, threads=self.pool))
+        else:
+            for role, narrowing in self.narrowings(stage, exact).items():
                 widths = [self.widths[Part(stage, role, n)] for n in parts_of_panels(own[role])]
-                store(role, partial(self._narrow, inputs=inputs, widths=np.array(widths)))
-            else:
-                store(role, partial(quantize, energy=inputs[0], threads=self.pool))
+                store(role, partial(_narrowed, narrowing=narrowing, widths=np.array(widths)))
         if is_head and not self.is_tied:
             self.table = self._own_table()
         return served
@@ -75,7 +76,10 @@ class Quantizer:
     def narrowings(self, stage: int, exact: Matrices) -> dict[str, Narrowing]:
         own = recipes(self.spec.stages[stage])
         found = self._calibrate(stage, exact, {role for role in own if not own[role].stays_exact})
-        return {role: self._narrowing(exact[role], inputs) for role, inputs in found.items()}
+        return {
+            role: Narrowing.of(exact[role], *inputs, self.kernels, self.pool)
+            for role, inputs in found.items()
+        }
 
     def _calibrate(self, stage: int, matrices: Matrices, roles: set[str]) -> dict[str, _Inputs]:
         """Those roles' matrices must be bfloat16."""
@@ -93,13 +97,6 @@ class Quantizer:
                 samples = calibrator.last_input(role, matrices[role])
                 found[role] = input_energy(samples, calibrator.batch.token_starts[:-1]), samples
         return found
-
-    def _narrowing(self, matrix: Matrix, inputs: _Inputs) -> Narrowing:
-        return Narrowing.of(matrix, *inputs, self.kernels, self.pool)
-
-    def _narrow(self, matrix: Matrix, inputs: _Inputs, widths: Array) -> Matrix:
-        narrowing = self._narrowing(matrix, inputs)
-        return narrowing.assemble(narrowing.panels(widths))
 
     def _stored_panels(self, recipe: Recipe) -> list[Panel] | None:
         if not self.keeps_codes:
@@ -120,8 +117,15 @@ class Quantizer:
         if self.widths is None:
             return None
         widths = np.full(len(recipe.outputs) // LANES, self.widths[EMBEDDING])
-        inputs = np.ones(len(recipe.inputs)), None
-        return self._narrow(convert(recipe, self.checkpoint), inputs, widths)
+        matrix, energy = convert(recipe, self.checkpoint), np.ones(len(recipe.inputs))
+        return _narrowed(
+            matrix, Narrowing.of(matrix, energy, None, self.kernels, self.pool), widths
+        )
+
+
+def _narrowed(matrix: Matrix, narrowing: Narrowing, widths: Array) -> Matrix:
+    """`matrix` has the narrowing's weights, but may have other scales."""
+    return replace(narrowing, matrix=matrix).assemble(narrowing.panels(widths))
 
 
 def _unscaled(matrix: Matrix, recipe: Recipe) -> Matrix:

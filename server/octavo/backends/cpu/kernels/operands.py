@@ -74,10 +74,15 @@ def write_operand(number_format: int, target: int, x: Vector) -> None:
 
 
 @inline
+def _scale_for_pairs(sizes: Vector) -> Any:
+    """The least at which no two neighbours' products overflow their 16-bit sum."""
+    return max(largest_pair(sizes) * _PER_PAIR, TINY)
+
+
+@inline
 def operand_scale(number_format: int, sizes: Vector) -> Any:
     if number_format == PAGE_INT8:
-        least = max(largest_pair(sizes) * _PER_PAIR, TINY)
-        return at_least(largest_half_of_16(sizes) * _PER_SIZE, least)
+        return at_least(largest_half_of_16(sizes) * _PER_SIZE, _scale_for_pairs(sizes))
     return at_least(largest(sizes) * _PER_INT16, TINY) if number_format == INT16 else ONE
 
 
@@ -109,7 +114,7 @@ def write_input(matrix: Matrix, operands: int, group: int, row: int, rows: int, 
 
 @inline
 def _write_int8(target: int, x: Vector) -> None:
-    least = max(largest_pair(absolute(x)) * _PER_PAIR, TINY)
+    least = _scale_for_pairs(absolute(x))
     store_int8_operand(target, x, at_least(np.sqrt(largest_half(x * x)) * _PER_NORM, least))
 
 
