@@ -5,6 +5,9 @@ NEWEST_PYTHON ?= python3.15
 VLLM_PYTHON ?= python3.14
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+# Tests start hundreds of processes, so each module is compiled once. Of the largest libraries few
+# are ever imported, so those are installed with --no-compile.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve test test-slow test-newest test-vllm test-clients test-deploy test-images test-processors lint bench
 
@@ -67,7 +70,7 @@ bench: .venv/has-tests .venv-vllm/has-vllm
 # optimum-intel asks for torchvision, which text models do not need. Of trl, tests read only
 # its copies of chat templates.
 .venv/has-tests: .venv/has-server
-	$(INSTALL) --editable ".[test,lint]"
+	$(INSTALL) --no-compile --editable ".[test,lint]"
 	$(INSTALL) --no-deps optimum-intel trl
 	touch $@
 
@@ -85,7 +88,7 @@ bench: .venv/has-tests .venv-vllm/has-vllm
 # For tests and benchmarks only. `paired` is the vLLM of Gaudi's plugin, which is read but not run.
 .venv-vllm/has-vllm: tests/vllm-requirements.txt
 	$(VLLM_PYTHON) -m venv .venv-vllm
-	.venv-vllm/bin/pip install --no-deps --requirement $< --editable .
+	.venv-vllm/bin/pip install --no-deps --no-compile --requirement $< --editable .
 	.venv-vllm/bin/pip install --no-deps --no-compile --upgrade --target .venv-vllm/paired vllm==0.26.0
 	touch $@
 

@@ -1,8 +1,9 @@
 """Time each feature on a usual input and on one ten times its size, to find what grows too fast.
 
-    breadth.py MODEL [--flags=FLAGS]
+    breadth.py MODEL [--flags=FLAGS] [--long-context]
 
-Prompts are fresh, so no prefix is cached. A ratio well over ten deserves a profile.
+Prompts are fresh, so no prefix is cached. A ratio well over ten deserves a profile. An embedder and
+a reranker are served beside the model.
 """
 
 import argparse
@@ -17,11 +18,16 @@ from load import passage
 from servers import octavo_command, post, running
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+BESIDE = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 SHORT = {"max_tokens": 8, "ignore_eos": True}
 
 
 def text(tokens: int) -> str:
     return passage(random.Random(), tokens)
+
+
+def texts(count: int, tokens: int = 32) -> list[str]:
+    return [text(tokens) for _ in range(count)]
 
 
 def turns(count: int, tokens: int = 24) -> list[dict]:
@@ -53,13 +59,23 @@ REQUESTS = {
         "/v1/responses",
         {"input": turns(5 * k), "max_output_tokens": 8},
     ),
+    "Messages, 5 turns": lambda k: ("/v1/messages", {"messages": turns(5 * k), "max_tokens": 8}),
+    "Counting the tokens of 50 turns": lambda k: (
+        "/v1/messages/count_tokens",
+        {"messages": turns(50 * k)},
+    ),
+    "Embedding 16 texts": lambda k: ("/v1/embeddings", {"input": texts(16 * k)}),
+    "Reranking 16 documents": lambda k: (
+        "/v1/rerank",
+        {"query": text(8), "documents": texts(16 * k)},
+    ),
     "Scoring 150 tokens, top 5": lambda k: (
         COMPLETIONS,
         {"prompt": text(150 * k), "echo": True, "logprobs": 5, "max_tokens": 0},
     ),
     "A batch of 4 prompts": lambda k: (
         COMPLETIONS,
-        SHORT | {"prompt": [text(32) for _ in range(4 * k)]},
+        SHORT | {"prompt": texts(4 * k)},
     ),
     "`n` = 4": lambda k: (CHAT, SHORT | {"messages": turns(1, 100), "n": 4 * k}),
     "2 tools, one required": lambda k: (
@@ -80,6 +96,16 @@ def time_request(port: int, path: str, body: dict) -> float:
     with post(port, path, body) as reply:
         reply.read()
     return time.perf_counter() - started
+
+
+def time_long_context(port: int, tokens: int) -> tuple[float, float]:
+    """Seconds for the prompt, and then for each token of a reply."""
+    with post(port, "/tokenize", {"prompt": text(2 * tokens)}) as reply:
+        body = {"prompt": json.load(reply)["tokens"][:tokens], "ignore_eos": True}
+    whole, cached, longer = (
+        time_request(port, COMPLETIONS, body | {"max_tokens": n}) for n in (1, 1, 33)
+    )
+    return whole, (longer - cached) / 32
 
 
 def time_quality(model: str, flags: str, tokens: int) -> float:
@@ -103,9 +129,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
     parser.add_argument("--flags", default="")
+    parser.add_argument("--long-context", action="store_true", help="time only that")
     args = parser.parse_args()
     print("| Usual input | ms | Ten times it, ms | Ratio |\n|---|---|---|---|")
-    with running(octavo_command(args.model, args.flags)) as (port, _):
+    if args.long_context:
+        with running(octavo_command(args.model, f"{args.flags} --speculation none")) as (port, _):
+            prompts, tokens = zip(*(time_long_context(port, n) for n in (3200, 32000)), strict=True)
+        row("A prompt of 3,200 tokens", *prompts)
+        return row("A token after it", *tokens)
+    with running(octavo_command([args.model, *BESIDE], args.flags)) as (port, _):
         time_request(port, *REQUESTS["A schema of 20 fields"](1))  # indexes the vocabulary
         for name, make in REQUESTS.items():
             row(name, *(time_request(port, *make(scale)) for scale in (1, 10)))

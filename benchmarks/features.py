@@ -1,6 +1,6 @@
-"""Time each API feature over HTTP, with 1 and 16 users, against plain chat.
+"""Time each API feature over HTTP, with one user and with many, against plain chat.
 
-    features.py MODEL [--rounds 3]
+    features.py MODEL [--users 1 64] [--rounds 3]
 
 Every request generates the same number of tokens. Speculation is off, since its gain depends on
 the text and would hide what a feature costs. Each figure is the median over rounds, and each share
@@ -30,6 +30,7 @@ SCHEMA = {
 }
 CONSTRAINED = {"ignore_eos": None}  # these outputs cannot end within TOKENS anyway
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+MESSAGES = "/v1/messages"
 FEATURES = {
     "penalties": (
         CHAT,
@@ -57,6 +58,7 @@ FEATURES = {
     "not streamed": (CHAT, {"stream": False}),
     "n = 4": (CHAT, {"n": 4}),
     "Responses": (RESPONSES, {}),
+    "Messages": (MESSAGES, {}),
     "completions, prompt scored": (COMPLETIONS, {"echo": True, "logprobs": 1}),
 }
 
@@ -68,10 +70,11 @@ def tokens_per_s(port: int, users: int, path: str, fields: dict) -> float:
             COMPLETIONS: {"prompt": text, "max_tokens": TOKENS},
             RESPONSES: {"input": text, "max_output_tokens": TOKENS},
         }
+        shapes[MESSAGES] = shapes[CHAT]
         body = shapes[path] | {"stream": True, "ignore_eos": True, "temperature": 0.8} | fields
         with post(port, path, body) as response:
             reply = response.read()
-        if b'"length"' not in reply and b"response.incomplete" not in reply:
+        if not any(end in reply for end in (b'"length"', b"response.incomplete", b'"max_tokens"')):
             raise SystemExit(f"a reply was cut short: {reply[-300:]!r}")
 
     texts, start = [passage(random.Random(), 16) for _ in range(users)], time.perf_counter()
@@ -84,11 +87,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--users", type=int, nargs="+", default=[1, 64])
     args = parser.parse_args()
-    samples = {name: {1: [], 16: []} for name in ("plain chat", *FEATURES)}
+    samples = {name: {users: [] for users in args.users} for name in ("plain chat", *FEATURES)}
     with running(octavo_command(args.model, "--speculation none")) as (port, _):
         tokens_per_s(port, 1, *FEATURES["JSON schema"])  # the first grammar indexes the vocabulary
-        for users in [1, 16] * args.rounds:
+        for users in args.users * args.rounds:
             before = tokens_per_s(port, users, CHAT, {})
             for name, feature in FEATURES.items():
                 rate, after = (
@@ -97,11 +101,8 @@ def main() -> None:
                 )
                 samples[name][users].append((rate, 2 * rate / (before + after)))
                 samples["plain chat"][users].append((before := after, 1))
-    print(
-        "| Feature | 1 user, tokens/s | Of plain | 16 users, tokens/s | Of plain |\n"
-        + "|---" * 5
-        + "|"
-    )
+    print("| Feature |", *(f"{users} at once, tokens/s | Of plain |" for users in args.users))
+    print("|---" * (1 + 2 * len(args.users)) + "|")
     for name, by_users in samples.items():
         medians = [map(statistics.median, zip(*pairs, strict=True)) for pairs in by_users.values()]
         print(f"| {name} |", *(f"{rate:.0f} | {share:.0%} |" for rate, share in medians))

@@ -53,8 +53,14 @@ def post(port: int, path: str, body: dict) -> http.client.HTTPResponse:
 
 
 def _answers(port: int) -> bool:
-    try:
-        urllib.request.urlopen(f"http://127.0.0.1:{port}/v1/models", timeout=5).close()
-    except OSError:
-        return False
-    return True
+    """With several models, the list of them comes before all have loaded."""
+    return _status(port, "/v1/models") == 200 and _status(port, "/health") != 503
+
+
+def _status(port: int, path: str) -> int | None:
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=5)) as connection:
+        try:
+            connection.request("GET", path)
+            return connection.getresponse().status
+        except OSError:
+            return None

@@ -11,8 +11,6 @@ import random
 import statistics
 import threading
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -63,13 +61,6 @@ def flood(port: int) -> Iterator[dict]:
         each.result()
 
 
-def wait_for_all(port: int) -> None:
-    while True:
-        with contextlib.suppress(urllib.error.HTTPError):
-            return urllib.request.urlopen(f"http://127.0.0.1:{port}/health").close()
-        time.sleep(0.1)
-
-
 def idle_cores(server: psutil.Process) -> float:
     def used_s() -> float:
         return sum(sum(part.cpu_times()[:2]) for part in server.children(recursive=True))
@@ -89,7 +80,6 @@ def main() -> None:
     args = parser.parse_args()
     alone, together = [], []
     with running(octavo_command([args.chat, args.embedder], args.flags)) as (port, process):
-        wait_for_all(port)
         stream(port, args.tokens)
         for _ in range(args.rounds):
             with flood(port) as rate:

@@ -24,7 +24,7 @@ from load import passage
 from servers import octavo_command, running
 
 HOLDS = 16
-SETTINGS = {"max_num_seqs": 8, "max_queued_requests": 8, "max_model_len": 256}
+SETTINGS = {"max_num_seqs": 8, "max_queued_requests": 8, "max_model_len": 512}
 EMBEDDING_CLIENTS = 2
 KILL_EVERY_S = 70
 REPLY_TIMEOUT_S = 120
@@ -93,7 +93,7 @@ def probe(port: int, end: float) -> list[float]:
 
 async def soak(port: int, gateway: psutil.Process, seconds: float) -> dict[str, object]:
     rng = random.Random()
-    prefixes = [passage(rng, 40) for _ in range(3)]
+    prefixes = [passage(rng, 80) for _ in range(3)]
     bodies = [
         {
             "prompt": rng.choice(prefixes) + passage(rng, 12),
@@ -103,7 +103,7 @@ async def soak(port: int, gateway: psutil.Process, seconds: float) -> dict[str, 
         }
         for seed in range(24)
     ]
-    texts = [[passage(rng, rng.randint(4, 100)) for _ in range(1 + n % 4)] for n in range(24)]
+    texts = [[passage(rng, rng.randint(4, 60)) for _ in range(1 + n % 4)] for n in range(24)]
     cases = {
         kind: [(body, await ask(port, body)) for body in own]
         for kind, own in {
@@ -111,6 +111,7 @@ async def soak(port: int, gateway: psutil.Process, seconds: float) -> dict[str, 
             "embeddings": [{"input": x} for x in texts],
         }.items()
     }
+    assert all(alone[0] == "whole" for own in cases.values() for _, alone in own)
     outcomes, start = {kind: collections.Counter() for kind in cases}, time.monotonic()
     end, killed, memory_mb = start + seconds, [], []
 

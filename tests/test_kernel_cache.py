@@ -27,9 +27,11 @@ def own_cache(cache_dir, tiny, backend_for, tmp_path):
     """A copy of the kernel cache, and of the tiny model's entries."""
     backend_for(tiny())
     load_kernels(cache_dir, [check_sampling])
-    shutil.copytree(cache_dir / "kernels", tmp_path / "cache/kernels")
+    drafts = shutil.ignore_patterns("tmp*")  # another run may be writing to the cache
+    shutil.copytree(cache_dir / "kernels", tmp_path / "cache/kernels", ignore=drafts)
     for entry in cache_dir.glob(f"models/{tiny().name}-*/"):
-        shutil.copytree(entry, tmp_path / "cache/models" / entry.name, symlinks=True)
+        if entry.suffix != ".partial":
+            shutil.copytree(entry, tmp_path / "cache/models" / entry.name, symlinks=True)
     return tmp_path / "cache"
 
 
