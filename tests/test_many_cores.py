@@ -10,6 +10,7 @@ import threading
 import numpy as np
 import psutil
 import pytest
+import threadpoolctl
 
 from octavo.backends.plan import Footprint, plan_resources
 from octavo.config.host import inspect_host
@@ -101,3 +102,12 @@ def test_only_numa_nodes_with_allowed_cores_count(host_with, allowed, nodes, wor
 def test_memory_is_interleaved_or_the_log_says_why_not():
     done = subprocess.run([sys.executable, "-c", _POLICY], capture_output=True, text=True)
     assert ("interleave:0" in done.stdout) != ("Cannot spread the weights" in done.stderr)
+
+
+def test_no_thread_of_blas_competes_with_the_kernels(tiny, backend_for):
+    """Looking tokens up in a table of codes takes a matrix product."""
+    backend_for(tiny()).executor.shutdown()  # preparing has a limit of its own
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        backend_for(tiny()).executor.shutdown()
+        pools = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
+    assert {pool["num_threads"] for pool in pools} == {1}

@@ -10,6 +10,7 @@ import threading
 import weakref
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from octavo.backends.cpu.kernels.layout import Step
 from octavo.backends.cpu.kernels.runner import EXTRA_COUNTERS, Job, Table, run_step
@@ -51,6 +52,8 @@ def follow(member: Member, take_part_at: int) -> None:
 
 class Team:
     def __init__(self, kernels: Kernels, threads: int) -> None:
+        # After any product of NumPy's, its threads would spin on our cores for most of a step.
+        threadpool_limits(1, "blas")
         self._take_part, loop = kernels.bind(take_part), kernels.bind(follow)
         pipes = [os.pipe() for _ in range(1, threads)]
         inboxes = [-1, *(reading for reading, _ in pipes)]
