@@ -3,11 +3,13 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import pytest
 
 from octavo.engine import grammar
 from octavo.engine.grammar import GrammarCompiler, GrammarTooCostly
+from octavo.engine.grammar_process import Allowance
 from octavo.protocol.messages import Constraint, Request, Sampling
 from support import models
 from support.bystanders import undisturbed
@@ -221,3 +223,18 @@ def test_a_process_is_shared_and_ends_with_its_last_sequence(compiler):
     parent.kill()
     wait_for(lambda: is_gone(parent))
     assert compiler.compile(Constraint("regex", "ab")).result().allowed_tokens().any()
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [(5, 3), (1e-6, 1)], ids=["ordinary", "costly"])
+def test_many_sequences_are_spread_over_processes(tiny, monkeypatch, seconds, expected):
+    monkeypatch.setattr(grammar, "_ORDINARY", Allowance(seconds, 64 << 20))
+    compiler = GrammarCompiler(tiny() / "tokenizer.json", models.VOCAB, [models.EOS])
+    before = set(psutil.Process().children(recursive=True))
+    constraint = Constraint("regex", "|".join(f"x{n}y" for n in range(20_000)))
+    futures = [compiler.compile(constraint) for _ in range(20)]
+    futures.pop(15).cancel()
+    for follower in (future.result(60) for future in futures):
+        follower.accept(token("x"))
+        allowed = np.unpackbits(follower.allowed_tokens().view(np.uint8), bitorder="little")
+        assert allowed[token("1")] and not allowed[token("x")]
+    assert len(set(psutil.Process().children(recursive=True)) - before) == 1 + expected

@@ -33,6 +33,7 @@ _LATE_WAIT_S = 0.002  # or an engine with nothing else to do would spin
 _ORDINARY = Allowance(0.3, 64 << 20)  # a usual schema takes a few milliseconds
 _USUAL_BYTES = 8 << 20  # a process for a usual schema takes less
 _TOTAL_BYTES = 1 << 30  # beyond the usual, for all grammars in use
+_MOST_FOLLOWERS = 8  # of a process, which computes their masks one after another
 _REPLIES = msgspec.msgpack.Decoder(Reply)
 
 
@@ -56,7 +57,7 @@ class _Answer:
 
 
 class _Process:
-    """One compiled grammar, shared by the sequences that follow it. It ends with the last.
+    """One compiled grammar, shared by sequences that follow it. It ends with the last.
 
     It is sent a message only when it has replied to the one before, so neither side can block
     while writing to the other.
@@ -67,10 +68,17 @@ class _Process:
         self.unsent = collections.deque[Operation]()  # they go with the next request for masks
         self.mask_bytes, self.memory_bytes, self.has_ended = mask_bytes, 0, False
         self.awaited: list[_Answer] = []
+        self.followers, self._is_costly = weakref.WeakSet[Grammar](), False
         self.lock = threading.Lock()  # for a request and its reply, where threads share a process
         self._connection, self._on_growth = Connection(end.detach()), on_growth
 
+    @property
+    def is_full(self) -> bool:
+        """A costly grammar is never compiled twice."""
+        return not self._is_costly and len(self.followers) >= _MOST_FOLLOWERS
+
     def compile(self, constraint: Constraint, allowance: Allowance) -> None:
+        self._is_costly = allowance != _ORDINARY
         (self.first_answer,) = self._send((constraint, allowance), 1)
         self.receive()
         self.mask_of(self.first_answer)
@@ -123,6 +131,7 @@ class Grammar:
 
     def __init__(self, process: _Process) -> None:
         self._process = process
+        process.followers.add(self)
         self._answer: _Answer | None = process.first_answer
         self._copy_matcher(START)
 
@@ -178,6 +187,15 @@ class Grammar:
         weakref.finalize(self, unsent.append, ("drop", self._handle, 0))
 
 
+def _fulfil(future: Future[Grammar], outcome: _Process | Exception) -> None:
+    if not future.set_running_or_notify_cancel():
+        return
+    if isinstance(outcome, _Process):
+        future.set_result(Grammar(outcome))
+    else:
+        future.set_exception(outcome)
+
+
 class GrammarCompiler:
     """Compiles beside the step loop. Nothing starts until the first grammar comes.
 
@@ -195,18 +213,11 @@ class GrammarCompiler:
         self._lock = threading.Lock()
         self._parent: subprocess.Popen[bytes] | None = None
         self._waiting: dict[Constraint, list[Future[Grammar]]] = {}
-        self._compiled = weakref.WeakValueDictionary[Constraint, _Process]()
+        self._newest = weakref.WeakValueDictionary[Constraint, _Process]()
+        self._processes = weakref.WeakSet[_Process]()
 
     def compile(self, constraint: Constraint) -> Future[Grammar]:
-        future = Future[Grammar]()
-        with self._lock:
-            if (process := self._compiled.get(constraint)) and not process.has_ended:
-                future.set_result(Grammar(process))
-            elif constraint in self._waiting:
-                self._waiting[constraint].append(future)
-            else:
-                self._waiting[constraint] = [future]
-                self._queues[_ORDINARY].submit(self._attempt, constraint, _ORDINARY)
+        self._place(constraint, future := Future[Grammar]())
         return future
 
     def start(self) -> None:
@@ -217,6 +228,17 @@ class GrammarCompiler:
         with theirs:
             command = [sys.executable, "-P", "-m", grammar_process.__name__, *self._arguments]
             self._parent = subprocess.Popen(command, stdin=theirs.fileno())
+
+    def _place(self, constraint: Constraint, future: Future[Grammar]) -> None:
+        with self._lock:
+            process = self._newest.get(constraint)
+            if process and not process.has_ended and not process.is_full:
+                _fulfil(future, process)
+            elif constraint in self._waiting:
+                self._waiting[constraint].append(future)
+            else:
+                self._waiting[constraint] = [future]
+                self._queues[_ORDINARY].submit(self._attempt, constraint, _ORDINARY)
 
     def _attempt(self, constraint: Constraint, allowance: Allowance) -> None:
         with self._lock:
@@ -245,16 +267,17 @@ class GrammarCompiler:
         with self._lock:
             futures = self._waiting.pop(constraint)
             if isinstance(outcome, _Process):
-                self._compiled[constraint] = outcome
+                self._newest[constraint] = outcome
+                self._processes.add(outcome)
         self._bound_memory()
-        for future in filter(Future.set_running_or_notify_cancel, futures):
-            if isinstance(outcome, _Process):
-                future.set_result(Grammar(outcome))
+        for future in futures:
+            if isinstance(outcome, _Process) and outcome.is_full:
+                self._place(constraint, future)
             else:
-                future.set_exception(outcome)
+                _fulfil(future, outcome)
 
     def _bound_memory(self) -> None:
         with self._lock:
-            live = [process for process in self._compiled.values() if not process.has_ended]
+            live = [process for process in self._processes if not process.has_ended]
         if sum(process.memory_bytes for process in live) > _TOTAL_BYTES:
             max(live, key=lambda process: process.memory_bytes).end()
