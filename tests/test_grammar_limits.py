@@ -225,12 +225,16 @@ def test_a_process_is_shared_and_ends_with_its_last_sequence(compiler):
     assert compiler.compile(Constraint("regex", "ab")).result().allowed_tokens().any()
 
 
-@pytest.mark.parametrize(("seconds", "expected"), [(5, 3), (1e-6, 1)], ids=["ordinary", "costly"])
-def test_many_sequences_are_spread_over_processes(tiny, monkeypatch, seconds, expected):
+@pytest.mark.parametrize(
+    ("choices", "seconds", "expected"),
+    [(10, 5, 3), (20_000, 1e-6, 1), (20_000, 5, 1)],
+    ids=["ordinary", "slow", "large"],
+)
+def test_many_sequences_are_spread_over_processes(tiny, monkeypatch, choices, seconds, expected):
     monkeypatch.setattr(grammar, "_ORDINARY", Allowance(seconds, 64 << 20))
     compiler = GrammarCompiler(tiny() / "tokenizer.json", models.VOCAB, [models.EOS])
     before = set(psutil.Process().children(recursive=True))
-    constraint = Constraint("regex", "|".join(f"x{n}y" for n in range(20_000)))
+    constraint = Constraint("regex", "|".join(f"x{n}y" for n in range(choices)))
     futures = [compiler.compile(constraint) for _ in range(20)]
     futures.pop(15).cancel()
     for follower in (future.result(60) for future in futures):

@@ -78,10 +78,10 @@ class _Process:
         return not self._is_costly and len(self.followers) >= _MOST_FOLLOWERS
 
     def compile(self, constraint: Constraint, allowance: Allowance) -> None:
-        self._is_costly = allowance != _ORDINARY
         (self.first_answer,) = self._send((constraint, allowance), 1)
         self.receive()
         self.mask_of(self.first_answer)
+        self._is_costly = allowance != _ORDINARY or self.memory_bytes > 0
 
     def request_masks(self, handles: list[int]) -> list[_Answer]:
         self.receive()
