@@ -1,6 +1,6 @@
 """Time each feature on a usual input and on one ten times its size, to find what grows too fast.
 
-    breadth.py MODEL [--flags=FLAGS] [--long-context]
+    breadth.py MODEL [--flags=FLAGS]
 
 Prompts are fresh, so no prefix is cached. A ratio well over ten deserves a profile. An embedder and
 a reranker are served beside the model.
@@ -98,16 +98,6 @@ def time_request(port: int, path: str, body: dict) -> float:
     return time.perf_counter() - started
 
 
-def time_long_context(port: int, tokens: int) -> tuple[float, float]:
-    """Seconds for the prompt, and then for each token of a reply."""
-    with post(port, "/tokenize", {"prompt": text(2 * tokens)}) as reply:
-        body = {"prompt": json.load(reply)["tokens"][:tokens], "ignore_eos": True}
-    whole, cached, longer = (
-        time_request(port, COMPLETIONS, body | {"max_tokens": n}) for n in (1, 1, 33)
-    )
-    return whole, (longer - cached) / 32
-
-
 def time_quality(model: str, flags: str, tokens: int) -> float:
     with tempfile.NamedTemporaryFile("w") as data:
         print(text(2 * tokens), file=data, flush=True)
@@ -129,14 +119,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
     parser.add_argument("--flags", default="")
-    parser.add_argument("--long-context", action="store_true", help="time only that")
     args = parser.parse_args()
     print("| Usual input | ms | Ten times it, ms | Ratio |\n|---|---|---|---|")
-    if args.long_context:
-        with running(octavo_command(args.model, f"{args.flags} --speculation none")) as (port, _):
-            prompts, tokens = zip(*(time_long_context(port, n) for n in (3200, 32000)), strict=True)
-        row("A prompt of 3,200 tokens", *prompts)
-        return row("A token after it", *tokens)
     with running(octavo_command([args.model, *BESIDE], args.flags)) as (port, _):
         time_request(port, *REQUESTS["A schema of 20 fields"](1))  # indexes the vocabulary
         for name, make in REQUESTS.items():
